@@ -1,0 +1,8 @@
+#pragma once
+
+namespace ll_ep {
+
+// The values are those of ll_ep.shape.Format.
+enum class Format : int { kBf16, kFp8, kFp8RoundScale, kFp8Ue8m0 };
+
+}  // namespace ll_ep

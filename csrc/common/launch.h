@@ -1,0 +1,84 @@
+// Launching, on the host.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "common/portable.h"
+
+namespace ll_ep {
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA error in ll_ep: ") + cudaGetErrorString(status));
+}
+
+// Makes a device current for its lifetime.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check_cuda(cudaGetDevice(&previous_));
+    if (previous_ != device_) check_cuda(cudaSetDevice(device_));
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_;
+  int previous_;
+};
+
+struct Grid {
+  int blocks;
+  int warps;
+  int shared_bytes = 0;
+
+  // A warp per item where they fit, on as many of `max_blocks` as there are items.
+  static Grid for_items(int64_t items, int max_blocks, int min_warps) {
+    const int64_t blocks = std::clamp<int64_t>(items, 1, max_blocks);
+    const int64_t warps = std::max<int64_t>((items + blocks - 1) / blocks, min_warps);
+    return {static_cast<int>(blocks), static_cast<int>(std::min<int64_t>(warps, kMaxThreads / kWarpSize))};
+  }
+};
+
+struct Launcher {
+  int device;
+  int max_sms;  // A kernel has at most this many blocks, so it cannot occupy more SMs.
+  bool dependent_launch;
+  cudaStream_t stream;
+
+  template <typename Params>
+  void launch(void (*kernel)(Params), Grid grid, const Params& params) const {
+    const DeviceGuard guard(device);
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(grid.blocks);
+    config.blockDim = dim3(grid.warps * kWarpSize);
+    config.dynamicSmemBytes = grid.shared_bytes;
+    config.stream = stream;
+    config.attrs = &overlap;
+    config.numAttrs = dependent_launch ? 1 : 0;
+    void* arguments[] = {const_cast<Params*>(&params)};
+    check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
+  }
+};
+
+// CUDA loads a kernel at its first launch, and may wait for the GPU to do so. A kernel that is
+// waiting for a peer would turn that into a deadlock, so all are loaded at set-up.
+template <typename Params>
+void preload(void (*kernel)(Params), int max_shared_bytes = 0) {
+  const void* entry = reinterpret_cast<const void*>(kernel);
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, entry));
+  check_cuda(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes));
+}
+
+}  // namespace ll_ep

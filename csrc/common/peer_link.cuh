@@ -1,0 +1,38 @@
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace ll_ep {
+
+// The link to ranks whose memory is mapped, over NVLink or PCIe. A place in a peer's buffer is named
+// by the same place in ours. It only ever stores to a peer: remote loads cost a round trip, and PCIe
+// has no remote atomics.
+struct PeerLink {
+  int rank;
+  int64_t rank_stride;
+
+  template <typename T>
+  __device__ __forceinline__ T* on(int peer, T* ours) const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) + (peer - rank) * rank_stride);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void signal(int peer, T* ours, T value) const {
+    ptx::store_relaxed(on(peer, ours), value);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ T peek(const T* ours) const {
+    return ptx::load_relaxed(ours);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ T acquire(const T* ours) const {
+    return ptx::load_acquire(ours);
+  }
+
+  // Orders all that happened before it ahead of this thread's later signals. Its partner is acquire().
+  __device__ __forceinline__ void release() const { ptx::fence_system(); }
+};
+
+}  // namespace ll_ep

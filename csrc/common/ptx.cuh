@@ -1,0 +1,94 @@
+// The PTX instructions that CUDA C++ has no spelling for.
+#pragma once
+
+#include "common/portable.h"
+
+namespace ll_ep::ptx {
+
+__device__ __forceinline__ Words<uint32_t> load_acquire(const Words<uint32_t>* source) {
+  Words<uint32_t> v;
+  asm volatile("ld.acquire.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ Words<uint64_t> load_acquire(const Words<uint64_t>* source) {
+  Words<uint64_t> v;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v.word[0]), "=l"(v.word[1])
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ Words<uint64_t> load_relaxed(const Words<uint64_t>* source) {
+  Words<uint64_t> v;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v.word[0]), "=l"(v.word[1])
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_relaxed(Words<uint64_t>* target, Words<uint64_t> v) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(target), "l"(v.word[0]), "l"(v.word[1])
+               : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed(uint32_t* target, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
+}
+
+// For words that other blocks of the same kernel may be writing.
+__device__ __forceinline__ uint64_t load_between_blocks(const uint64_t* source) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ uint32_t load_between_blocks(const uint32_t* source) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
+}
+
+// Lighter than __threadfence_system(), which is sequentially consistent.
+__device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// For data that is read once. Not `.nc`: peers write it while the kernel runs.
+__device__ __forceinline__ uint4 load_streaming(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ uint2 load_streaming(const uint2* source) {
+  uint2 v;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ uint64_t wall_clock_ns() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Every kernel's first step. Programmatic dependent launch overlaps a kernel's start with its
+// predecessor; this waits until that one is complete, so that stream order holds as usual.
+__device__ __forceinline__ void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace ll_ep::ptx

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "common/divisor.h"
+
+namespace ll_ep {
+
+// Cuts a row into near-equal pieces, each small enough for a warp to hold in registers.
+struct RowSplit {
+  static constexpr int kVectorsPerLane = 8;
+
+  int vectors;
+  Divisor pieces;
+  int vectors_per_piece;
+
+  RowSplit() = default;
+  explicit RowSplit(int row_vectors)
+      : vectors(row_vectors),
+        pieces(ceil_div(row_vectors, kVectorsPerLane * kWarpSize)),
+        vectors_per_piece(ceil_div(row_vectors, pieces.value * kWarpSize) * kWarpSize) {}
+};
+
+}  // namespace ll_ep

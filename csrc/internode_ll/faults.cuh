@@ -1,0 +1,54 @@
+// How a kernel gives up on a peer or an input, without trapping.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "internode_ll/kernels.h"
+
+namespace ll_ep::internode_ll {
+
+// Blocks that report the same fault at once write the same values.
+__device__ __forceinline__ void publish(const Window& window, volatile Fault& target, const Fault& fault) {
+  target.phase = fault.phase;
+  target.call = fault.call;
+  target.ours = fault.ours;
+  target.theirs = fault.theirs;
+  ptx::fence_system();  // Both fences' partners are the acquire loads in Endpoint::faults().
+  target.cause = fault.cause;
+  ptx::fence_system();
+  ptx::store_relaxed(&window.report->any, 1);
+}
+
+// Later kernels neither wait for a masked peer nor write to it, so a graph pays for one timeout only.
+__device__ __forceinline__ void mask_peer(const Window& window, int peer, const Fault& fault) {
+  ptx::store_relaxed(&window.state->masked[peer], 1);
+  publish(window, window.report->peers[peer], fault);
+}
+
+__device__ __forceinline__ bool is_masked(const Window& window, int peer) {
+  return ptx::load_between_blocks(&window.state->masked[peer]);
+}
+
+__device__ __forceinline__ void report_bad_id(const Window& window, Phase phase, Epoch epoch, int token,
+                                              int64_t id) {
+  if (atomicExch(&window.state->bad_id_claimed, 1) == 0)
+    publish(window, window.report->bad_id, {Cause::kBadId, phase, epoch, token, id});
+}
+
+// One time limit for all the waits of a thread. It reads the clock only once a poll has failed.
+class Patience {
+ public:
+  __device__ __forceinline__ bool pause(const Window& window) {
+    const uint64_t now = ptx::wall_clock_ns();
+    if (start_ == 0) start_ = now;
+    __nanosleep(kPauseNs);
+    return now - start_ < window.timeout_ns;
+  }
+
+  __device__ __forceinline__ int64_t waited_ns() const { return ptx::wall_clock_ns() - start_; }
+
+ private:
+  static constexpr unsigned kPauseNs = 20;
+  uint64_t start_ = 0;
+};
+
+}  // namespace ll_ep::internode_ll

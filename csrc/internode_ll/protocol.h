@@ -1,0 +1,113 @@
+// The low-latency protocol: its control words, and its decisions as steps that never block.
+// It compiles for the host too. A Link has signal(), peek(), acquire() and release(), as PeerLink does.
+// docs/protocol.md has the argument for why it is safe.
+#pragma once
+
+#include "common/divisor.h"
+
+namespace ll_ep::internode_ll {
+
+enum Kind : int { kDispatch, kCombine };
+constexpr int kKinds = 2;
+constexpr int kSlots = 2;
+
+// A send's blocks share these stamps among them, so this is also the most blocks that it has.
+constexpr int kStamps = 128;
+constexpr int kStampGroups = kStamps / Words<uint32_t>::kCount;
+
+// Calls of one kind are numbered from 1, so that zeroed control words mean "nothing yet".
+using Epoch = uint64_t;
+using EpochPerSlot = Words<Epoch>;
+
+struct Header {
+  uint64_t signature;  // Of the call's shape: ranks must agree on it.
+  uint32_t detail;     // Dispatch: the number of entries. Combine: which dispatch it answers.
+};
+
+// What one peer tells this rank about one kind. Only that peer writes it, and nobody clears it.
+struct alignas(128) Mailbox {
+  Words<uint32_t> stamps[kStampGroups];
+  Words<uint64_t> headers[kSlots];
+  EpochPerSlot credits;
+};
+
+// Words that only this rank's kernels touch.
+struct LocalState {
+  alignas(128) uint64_t send_counters[kKinds];
+  alignas(128) EpochPerSlot drained[kKinds];
+  uint32_t bad_id_claimed;
+  uint32_t masked[kMaxRanks];
+};
+
+LL_EP_PORTABLE int slot_of(Epoch epoch) { return static_cast<int>(epoch % kSlots); }
+
+// The blocks of one send add shares that sum to kStamps, each after it has read the counter. So the
+// epoch moves on only when all have seen it, and none has to wait for another.
+LL_EP_PORTABLE Epoch epoch_of_send(uint64_t counter) { return counter / kStamps + 1; }
+
+struct StampRange {
+  int begin;
+  int end;
+
+  LL_EP_PORTABLE StampRange(int block, const Divisor& blocks)
+      : begin(blocks.quotient(block * kStamps)), end(blocks.quotient((block + 1) * kStamps)) {}
+  LL_EP_PORTABLE int share() const { return end - begin; }
+};
+
+template <typename Link>
+struct Protocol {
+  Link link;
+  Mailbox* mailboxes;
+
+  LL_EP_PORTABLE Mailbox& from(int writer, int kind) const { return mailboxes[writer * kKinds + kind]; }
+
+  // Whether `peer` has drained the call that last used this epoch's slot.
+  // The acquire's partner is the release before return_credits().
+  LL_EP_PORTABLE bool has_credit(Kind kind, int peer, Epoch epoch) const {
+    const EpochPerSlot credits = link.acquire(&from(peer, kind).credits);
+    return (slot_of(epoch) ? credits.word[1] : credits.word[0]) + kSlots >= epoch;
+  }
+
+  // Follows a release().
+  LL_EP_PORTABLE void return_credits(int peer, const EpochPerSlot (&drained)[kKinds]) const {
+    for (int kind = 0; kind < kKinds; ++kind)
+      link.signal(peer, &from(link.rank, kind).credits, drained[kind]);
+  }
+
+  // Needs the credit. Each word carries the epoch, so a receiver can read it together with the stamps.
+  LL_EP_PORTABLE void post_header(Kind kind, int peer, Epoch epoch, Header header) const {
+    const Words<uint64_t> words{{tag(epoch) | header.signature, tag(epoch) | header.detail}};
+    link.signal(peer, &from(link.rank, kind).headers[slot_of(epoch)], words);
+  }
+
+  // Follows the payload that it stands for, and a release().
+  LL_EP_PORTABLE void post_stamp(Kind kind, int peer, Epoch epoch, int stamp) const {
+    uint32_t* stamps = reinterpret_cast<uint32_t*>(from(link.rank, kind).stamps);
+    link.signal(peer, stamps + stamp, static_cast<uint32_t>(epoch));
+  }
+
+  // The call has arrived from `peer` once this has held for every group of stamps.
+  // The acquire's partner is the release before post_stamp().
+  LL_EP_PORTABLE bool has_arrived(Kind kind, int peer, Epoch epoch, int group, Header& header) const {
+    const Mailbox& mailbox = from(peer, kind);
+    // Both slots, so that no load has to wait for the epoch.
+    const Words<uint64_t> even = link.peek(&mailbox.headers[0]);
+    const Words<uint64_t> odd = link.peek(&mailbox.headers[1]);
+    const Words<uint32_t> stamps = link.acquire(&mailbox.stamps[group]);
+
+    const uint64_t signature = (slot_of(epoch) ? odd.word[0] : even.word[0]) ^ tag(epoch);
+    const uint64_t detail = (slot_of(epoch) ? odd.word[1] : even.word[1]) ^ tag(epoch);
+    header = {signature, static_cast<uint32_t>(detail)};
+    bool arrived = (signature | detail) >> kTagShift == 0;
+    // Every send rewrites every stamp, so they stay within two of the epoch and may wrap.
+    for (const uint32_t stamp : stamps.word)
+      arrived &= static_cast<int32_t>(stamp - static_cast<uint32_t>(epoch)) >= 0;
+    return arrived;
+  }
+
+ private:
+  static constexpr int kTagShift = 48;
+  LL_EP_PORTABLE static uint64_t tag(Epoch epoch) { return epoch << kTagShift; }
+};
+
+}  // namespace ll_ep::internode_ll

@@ -1,0 +1,26 @@
+// What kernels tell the host when something goes wrong. It lies in host memory that the GPU maps.
+#pragma once
+
+#include "common/portable.h"
+
+namespace ll_ep::internode_ll {
+
+// The values are those of ll_ep.errors.Phase and ll_ep.errors.Cause.
+enum class Phase : uint32_t { kDispatchSend, kDispatchReceive, kCombineSend, kCombineReceive };
+enum class Cause : uint32_t { kNone, kSilence, kOtherShape, kOtherHandle, kBadId };
+
+struct Fault {
+  Cause cause;  // Written last.
+  Phase phase;
+  uint64_t call;
+  int64_t ours;    // Our signature or dispatch number. For a bad id, the token.
+  int64_t theirs;  // The peer's. For a bad id, the id.
+};
+
+struct Report {
+  uint32_t any;
+  Fault bad_id;
+  Fault peers[kMaxRanks];
+};
+
+}  // namespace ll_ep::internode_ll

@@ -1,0 +1,70 @@
+from .layout import BufferLayout, HandleLayout, WireLayout
+from .shape import Shape
+
+STATE_BYTES: int
+MAILBOX_BYTES: int
+ENTRY_BYTES: int
+ROUTE_BYTES: int
+REPORT_BYTES: int
+
+class Endpoint:
+    def __init__(
+        self,
+        layout: BufferLayout,
+        rank: int,
+        base: int,
+        rank_stride: int,
+        report: int,
+        device: int,
+        max_sms: int,
+        timeout_ns: int,
+        /,
+    ) -> None: ...
+    def faults(self) -> list[tuple[int, int, int, int, int, int]]: ...
+
+class Plan:
+    def __init__(
+        self, endpoint: Endpoint, shape: Shape, wire: WireLayout, handle: HandleLayout, /
+    ) -> None: ...
+    def dispatch_send(
+        self, stream: int, handle: int, tokens: int, x: int, token_stride: int, ids: int, wide_ids: bool, /
+    ) -> None: ...
+    def dispatch_recv(
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        values: int,
+        scales: int,
+        counts: int,
+        cumulative: int,
+        cumulative_stride: int,
+        waited: int,
+        waited_stride: int,
+        /,
+    ) -> None: ...
+    def combine_send(
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        epoch: int,
+        x: int,
+        expert_stride: int,
+        row_stride: int,
+        /,
+    ) -> None: ...
+    def combine_recv(
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        epoch: int,
+        ids: int,
+        wide_ids: bool,
+        weights: int,
+        out: int,
+        waited: int,
+        waited_stride: int,
+        /,
+    ) -> None: ...

@@ -1,0 +1,120 @@
+"""What every backend offers. Its arguments have been checked."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from ..errors import Fault
+from ..plan import Plan
+from ..streams import StreamOrder
+
+Receive = Callable[[], None]
+
+BACKEND_NAMES = ("cuda", "torch")
+MIN_SMS = 2  # dispatch_send has one block for the routing, and the others for the tokens.
+
+
+@dataclass(frozen=True)
+class Settings:
+    nbytes: int
+    device: torch.device
+    backend: str | None
+    timeout_s: float
+    max_sms: int | None
+
+    @staticmethod
+    def checked(
+        nbytes: int,
+        device: torch.device | str | int | None,
+        backend: str | None,
+        timeout_s: float,
+        max_sms: int | None,
+    ) -> Settings:
+        if operator.index(nbytes) <= 0:
+            raise ValueError(f"num_rdma_bytes is {nbytes}: pass Buffer.get_low_latency_rdma_size_hint(...)")
+        if backend is not None and backend not in BACKEND_NAMES:
+            raise ValueError(f"backend is {backend!r}, but must be one of {BACKEND_NAMES}, or None to choose")
+        if max_sms is not None and operator.index(max_sms) < MIN_SMS:
+            raise ValueError(f"max_sms is {max_sms}, but must be at least {MIN_SMS}, or None for all")
+        chosen = _full_device(device)
+        if backend == "cuda" and chosen.type != "cuda":
+            raise ValueError(f"backend='cuda' needs a CUDA device, not {chosen}: leave backend out")
+        return Settings(int(nbytes), chosen, backend, timeout_s, max_sms)
+
+
+def _full_device(device: torch.device | str | int | None) -> torch.device:
+    """The device as its tensors will name it."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda" or (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device is {chosen}, but must be the CPU or one of {torch.cuda.device_count()} CUDA GPUs"
+        )
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+class Routing(Protocol):
+    """A backend's record of one dispatch."""
+
+    def sources(self) -> torch.Tensor:
+        """[local experts, ranks * cap] int32: each received row's token on its source rank."""
+
+    def ranges(self) -> torch.Tensor:
+        """[local experts, ranks] int64: a source's first row in the high half, its rows in the low."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, rank: int, settings: Settings) -> None:
+        self.rank = rank
+        self.settings = settings
+        self.streams = StreamOrder(settings.device) if settings.device.type == "cuda" else None
+        self.nbytes = 0
+
+    @abstractmethod
+    def dispatch(
+        self,
+        plan: Plan,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        values: torch.Tensor,
+        scales: torch.Tensor | None,
+        counts: torch.Tensor,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+    ) -> tuple[Routing, Receive]:
+        """Send now. The returned function fills `values` and the tensors after it."""
+
+    @abstractmethod
+    def combine(
+        self,
+        routing: Any,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+        waited_ns: torch.Tensor | None,
+    ) -> Receive:
+        """Send now. The returned function fills `out` and `waited_ns`."""
+
+    @abstractmethod
+    def faults(self) -> list[Fault]:
+        """All that has been reported so far. It does not wait."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Wait for the queued work."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything, with no help from a peer. It may be repeated."""

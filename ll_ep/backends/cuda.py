@@ -1,0 +1,198 @@
+"""The CUDA kernels, over peer memory. Nothing here waits for the GPU except wait() and close()."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import _kernels
+from ..errors import Fault
+from ..layout import VECTOR_BYTES, BufferLayout, HandleLayout, WireLayout
+from ..plan import Plan
+from ..rendezvous import Rendezvous
+from ..streams import StreamOrder
+from .base import Backend, Receive, Settings
+from .peer_memory import PeerMemory
+
+BF16_BYTES = 2
+MAX_TIMEOUT_NS = 2**63
+
+
+@dataclass(slots=True)
+class CudaRouting:
+    plan: Plan
+    kernels: _kernels.Plan
+    layout: HandleLayout
+    memory: torch.Tensor
+    stream: int
+    tokens: int
+
+    def sources(self) -> torch.Tensor:
+        return self._view(self.layout.sources_offset, torch.int32, self.plan.shape.expert_rows)
+
+    def ranges(self) -> torch.Tensor:
+        return self._view(self.layout.ranges_offset, torch.int64, self.plan.shape.ranks)
+
+    def _view(self, offset: int, dtype: torch.dtype, columns: int) -> torch.Tensor:
+        rows = self.plan.local_experts
+        return self.memory[offset : offset + rows * columns * dtype.itemsize].view(dtype).view(rows, columns)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    streams: StreamOrder
+
+    def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
+        super().__init__(rendezvous.rank, settings)
+        self._device = settings.device
+        self._plans: dict[Plan, tuple[_kernels.Plan, HandleLayout]] = {}
+        layout = BufferLayout.within(settings.nbytes, rendezvous.ranks)
+        self._memory = memory = PeerMemory(
+            rendezvous, self._device.index, layout.nbytes, _kernels.REPORT_BYTES
+        )
+        self.nbytes = memory.nbytes
+        sms = torch.cuda.get_device_properties(self._device).multi_processor_count
+        max_sms = min(settings.max_sms or sms, sms)
+        timeout_ns = min(int(settings.timeout_s * 1e9), MAX_TIMEOUT_NS)
+        try:
+            self._endpoint = rendezvous.together(
+                lambda: _kernels.Endpoint(
+                    layout,
+                    self.rank,
+                    memory.local,
+                    memory.nbytes,
+                    memory.host,
+                    self._device.index,
+                    max_sms,
+                    timeout_ns,
+                )
+            )
+        except BaseException:
+            memory.close()
+            raise
+
+    def dispatch(
+        self,
+        plan: Plan,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        values: torch.Tensor,
+        scales: torch.Tensor | None,
+        counts: torch.Tensor,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+    ) -> tuple[CudaRouting, Receive]:
+        kernels, layout = self._plans.get(plan) or self._prepare(plan)
+        stream = self.streams.enter()
+        x, (token_stride, _) = _vector_rows(x)
+        ids, tokens = ids.contiguous(), x.shape[0]
+        memory = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
+        handle = memory.data_ptr()
+        kernels.dispatch_send(
+            stream,
+            handle,
+            tokens,
+            x.data_ptr(),
+            token_stride * BF16_BYTES,
+            ids.data_ptr(),
+            ids.dtype is torch.int64,
+        )
+
+        def receive() -> None:
+            hook_stream = self.streams.enter()
+            if hook_stream != stream:
+                self.streams.protect(memory, values, scales, counts)
+            kernels.dispatch_recv(
+                hook_stream,
+                handle,
+                tokens,
+                values.data_ptr(),
+                0 if scales is None else scales.data_ptr(),
+                counts.data_ptr(),
+                *_counters(cumulative_counts),
+                *_counters(waited_ns),
+            )
+
+        return CudaRouting(plan, kernels, layout, memory, stream, tokens), receive
+
+    def combine(
+        self,
+        routing: CudaRouting,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+        waited_ns: torch.Tensor | None,
+    ) -> Receive:
+        stream = self.streams.enter()
+        if stream != routing.stream:
+            self.streams.protect(routing.memory)
+        x, (expert_stride, row_stride, _) = _vector_rows(x)
+        epoch = torch.empty(1, dtype=torch.int64, device=self._device)
+        handle = routing.memory.data_ptr()
+        routing.kernels.combine_send(
+            stream,
+            handle,
+            routing.tokens,
+            epoch.data_ptr(),
+            x.data_ptr(),
+            expert_stride * BF16_BYTES,
+            row_stride * BF16_BYTES,
+        )
+
+        def receive() -> None:
+            hook_stream = self.streams.enter()
+            if hook_stream != stream:
+                self.streams.protect(routing.memory, epoch, ids, weights, out)
+            dense_ids, dense_weights = ids.contiguous(), weights.contiguous()
+            in_place = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
+            sums = out if in_place else out.new_empty(out.shape)
+            routing.kernels.combine_recv(
+                hook_stream,
+                handle,
+                routing.tokens,
+                epoch.data_ptr(),
+                dense_ids.data_ptr(),
+                ids.dtype is torch.int64,
+                dense_weights.data_ptr(),
+                sums.data_ptr(),
+                *_counters(waited_ns),
+            )
+            if not in_place:
+                with torch.inference_mode():
+                    out.copy_(sums)
+
+        return receive
+
+    def faults(self) -> list[Fault]:
+        found = self._endpoint.faults()
+        return [Fault(*fields) for fields in found] if found else []
+
+    def wait(self) -> None:
+        # The whole device, since a graph may have been replayed on any stream.
+        torch.cuda.synchronize(self._device)
+
+    def close(self) -> None:
+        self._memory.close()
+
+    def _prepare(self, plan: Plan) -> tuple[_kernels.Plan, HandleLayout]:
+        layout = HandleLayout.of(plan.shape, self.rank)
+        self._plans[plan] = (
+            _kernels.Plan(self._endpoint, plan.shape, WireLayout.of(plan.shape), layout),
+            layout,
+        )
+        return self._plans[plan]
+
+
+def _vector_rows(rows: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """`rows` and its strides, copied only if its rows are not dense runs of aligned vectors."""
+    strides = rows.stride()
+    if strides[-1] != 1 or (rows.data_ptr() | (strides[0] | strides[-2]) * BF16_BYTES) % VECTOR_BYTES:
+        rows = rows.clone(memory_format=torch.contiguous_format)
+        strides = rows.stride()
+    return rows, strides
+
+
+def _counters(tensor: torch.Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0))

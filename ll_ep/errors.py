@@ -1,0 +1,80 @@
+"""Faults that a backend reports after a call has been made, and the errors that they become."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from .shape import read_signature
+
+
+class PeerTimeout(RuntimeError):
+    """Peers stayed silent for longer than `timeout_s`. `ranks` lists them, by their rank in the group."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class Phase(IntEnum):
+    DISPATCH_SEND = 0
+    DISPATCH_RECEIVE = 1
+    COMBINE_SEND = 2
+    COMBINE_RECEIVE = 3
+
+
+class Cause(IntEnum):
+    SILENCE = 1
+    OTHER_SHAPE = 2
+    OTHER_HANDLE = 3
+    BAD_ID = 4
+    OTHER_KIND = 5
+
+
+class Fault(NamedTuple):
+    cause: int
+    phase: int
+    call: int
+    peer: int
+    ours: int = 0  # Our signature or dispatch number. For a bad id, the token.
+    theirs: int = 0  # The peer's. For a bad id, the id.
+
+    @property
+    def place(self) -> str:
+        return f"{Phase(self.phase).name.lower().replace('_', ' ')} of call {self.call}"
+
+
+def error_for(faults: list[Fault], rank: int, timeout_s: float) -> RuntimeError:
+    """One error for all of them. A disagreement comes first, since it can silence a peer later."""
+    disagreements = [fault for fault in faults if fault.cause not in (Cause.SILENCE, Cause.BAD_ID)]
+    if disagreements:
+        return RuntimeError(_disagreement(disagreements[0], rank))
+    if silences := [fault for fault in faults if fault.cause == Cause.SILENCE]:
+        silent = "; ".join(f"rank {fault.peer} in {fault.place}" for fault in silences)
+        return PeerTimeout(
+            f"rank {rank} heard nothing within timeout_s={timeout_s:g} from {silent}. See those ranks' "
+            "logs. If they are only slow, make a new buffer with a larger timeout_s",
+            (fault.peer for fault in silences),
+        )
+    fault = faults[0]
+    in_dispatch = fault.phase == Phase.DISPATCH_SEND
+    allowed = "lie in [-1, num_experts)" if in_dispatch else "be -1 or one that its dispatch had"
+    return RuntimeError(
+        f"rank {rank} skipped expert id {fault.theirs} of token {fault.ours} in {fault.place}: "
+        f"an id in topk_idx must {allowed}"
+    )
+
+
+def _disagreement(fault: Fault, rank: int) -> str:
+    start = f"rank {rank} and rank {fault.peer} disagree in {fault.place}"
+    if fault.cause == Cause.OTHER_KIND:
+        return f"{start}: one dispatches while the other combines. Make the same calls in the same order"
+    if fault.cause == Cause.OTHER_HANDLE:
+        return (
+            f"{start} on the handle: that of dispatch {fault.ours} here, and of dispatch {fault.theirs} "
+            "there. Combine in the same order on every rank"
+        )
+    ours, theirs = read_signature(fault.ours), read_signature(fault.theirs)
+    differences = (f"{name} ({ours[name]} and {theirs[name]})" for name in ours if ours[name] != theirs[name])
+    return f"{start} on {', '.join(differences)}. Pass the same values on every rank"

@@ -1,0 +1,116 @@
+"""A call's shape, its limits, and where experts lie."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+MAX_RANKS = 256
+MAX_EXPERTS = 4096
+MAX_TOPK = 32
+MAX_HIDDEN = 32768
+MAX_CAP = 65536
+HIDDEN_MULTIPLE = 8
+VALUES_PER_SCALE = 128
+EXPONENTS_PER_WORD = 4
+
+# What ranks must agree on, as the caller spells it, and its bits in the signature. 48 bits are free.
+SIGNATURE_FIELDS = {"hidden": 16, "num_experts": 13, "num_max_dispatch_tokens_per_rank": 17, "format": 2}
+
+
+class Format(IntEnum):
+    BF16 = 0
+    FP8 = 1
+    FP8_ROUND_SCALE = 2
+    FP8_UE8M0 = 3
+
+    @staticmethod
+    def from_flags(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Format:
+        # The other two flags describe FP8's scales. Engines pass them with BF16 too, which has none.
+        if not use_fp8:
+            return Format.BF16
+        if use_ue8m0 and not round_scale:
+            raise ValueError("use_ue8m0=True stores only a scale's exponent: pass round_scale=True with it")
+        return Format(Format.FP8 + bool(round_scale) + bool(use_ue8m0))
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def within(name: str, value: int, least: int, most: int, remedy: str) -> int:
+    """`value` as a plain int, which a NumPy integer is not."""
+    number = operator.index(value)
+    if not least <= number <= most:
+        raise ValueError(f"{name} is {number}, but must be from {least} to {most}: {remedy}")
+    return number
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that is fixed about a call except its number of tokens."""
+
+    cap: int
+    hidden: int
+    ranks: int
+    experts: int
+    topk: int
+    format: Format
+
+    @staticmethod
+    def checked(cap: int, hidden: int, ranks: int, experts: int, topk: int, format: Format) -> Shape:
+        shape = Shape(
+            within("num_max_dispatch_tokens_per_rank", cap, 1, MAX_CAP, "send a larger batch in chunks"),
+            within("hidden", hidden, HIDDEN_MULTIPLE, MAX_HIDDEN, "send wider rows in parts"),
+            within("the number of ranks", ranks, 1, MAX_RANKS, "use a buffer per subgroup"),
+            within("num_experts", experts, 1, MAX_EXPERTS, "use a buffer per set of experts"),
+            within("top-k", topk, 1, MAX_TOPK, "split the columns of topk_idx over calls"),
+            format,
+        )
+        if shape.hidden % HIDDEN_MULTIPLE:
+            padded = ceil_div(shape.hidden, HIDDEN_MULTIPLE) * HIDDEN_MULTIPLE
+            raise ValueError(
+                f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad it to {padded}"
+            )
+        return shape
+
+    def first_expert(self, rank: int) -> int:
+        """Experts lie on the ranks in order. Where they do not divide, the first ranks hold one more."""
+        share, fuller_ranks = divmod(self.experts, self.ranks)
+        return rank * share + min(rank, fuller_ranks)
+
+    def local_experts(self, rank: int) -> int:
+        return self.first_expert(rank + 1) - self.first_expert(rank)
+
+    @cached_property
+    def expert_rows(self) -> int:
+        return self.ranks * self.cap
+
+    @cached_property
+    def value_bytes(self) -> int:
+        return 2 * self.hidden if self.format is Format.BF16 else self.hidden
+
+    @cached_property
+    def scale_words(self) -> int:
+        if self.format is Format.BF16:
+            return 0
+        scales = ceil_div(self.hidden, VALUES_PER_SCALE)
+        return ceil_div(scales, EXPONENTS_PER_WORD) if self.format is Format.FP8_UE8M0 else scales
+
+    @cached_property
+    def signature(self) -> int:
+        packed = 0
+        values = (self.hidden, self.experts, self.cap, self.format)
+        for value, bits in zip(values, SIGNATURE_FIELDS.values(), strict=True):
+            packed = packed << bits | value
+        return packed
+
+
+def read_signature(signature: int) -> dict[str, str]:
+    fields = {}
+    for name, bits in reversed(SIGNATURE_FIELDS.items()):
+        signature, value = divmod(signature, 1 << bits)
+        fields[name] = Format(value).name if name == "format" else str(value)
+    return fields

@@ -1,0 +1,78 @@
+"""The order of a buffer's work on CUDA streams."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class EventOverlap:
+    """The end of a call made with `async_finish=True`. For any other call, waiting on it does nothing.
+
+    As a context manager, it waits when the block ends.
+    """
+
+    def __init__(
+        self, event: torch.cuda.Event | None = None, extra_tensors: tuple[torch.Tensor, ...] | None = None
+    ) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+
+    def current_stream_wait(self) -> None:
+        """Make the current stream wait for the call. The host does not wait."""
+        if self.event is not None:
+            torch.cuda.current_stream(self.event.device).wait_event(self.event)
+
+    def __enter__(self) -> EventOverlap:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.current_stream_wait()
+
+
+def is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class StreamOrder:
+    """Runs a buffer's kernels in the order of the calls, whichever stream each call is made on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        self._side_stream = torch.cuda.Stream(device, priority=-1)
+        self._stream = torch.cuda.current_stream(device)
+        self._handle: int = self._stream.cuda_stream
+
+    def enter(self) -> int:
+        """The current stream's handle, with that stream put behind the buffer's earlier work."""
+        # torch.cuda.current_stream() takes as long as a launch. Triton makes this call for that reason.
+        handle = torch._C._cuda_getCurrentRawStream(self._index)
+        if handle != self._handle:
+            stream = torch.cuda.current_stream(self._index)
+            # No dependency can cross the edge of a capture. Whoever replays the graph orders it.
+            if is_capturing(stream) == is_capturing(self._stream):
+                stream.wait_stream(self._stream)
+            self._stream, self._handle = stream, handle
+        return handle
+
+    def protect(self, *tensors: torch.Tensor | None) -> None:
+        """Keep the allocator from reusing tensors from other streams while the entered one needs them."""
+        for tensor in tensors:
+            if tensor is not None:
+                tensor.record_stream(self._stream)
+
+    def run_aside(
+        self, work: Callable[[], Result], tensors: Iterable[torch.Tensor | None]
+    ) -> tuple[Result, EventOverlap]:
+        """Queue `work` on the side stream, behind what the current stream holds."""
+        used = tuple(tensor for tensor in tensors if tensor is not None)
+        self._side_stream.wait_stream(torch.cuda.current_stream(self._index))
+        with torch.cuda.stream(self._side_stream):
+            result = work()
+        self.protect(*used)
+        return result, EventOverlap(self._side_stream.record_event(), used)

@@ -1,0 +1,153 @@
+"""Runs a test's body on several ranks, each a process that outlives the test."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ll_ep
+
+WORLD = 8
+TEST_TIMEOUT_S = 60
+# A target's device type and backend.
+TARGETS = {"cpu": ("cpu", None), "cuda": ("cuda", None), "nccl": ("cuda", "torch")}
+
+
+class Rank:
+    """What a test's body gets in place of fixtures."""
+
+    def __init__(self, group, target):
+        self.group, self.target = group, target
+        self.index, self.size = group.rank(), group.size()
+        device_type, self.backend = TARGETS[target]
+        if device_type == "cuda":
+            torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+        self.device = torch.empty(0, device=device_type).device
+        self.buffers = []
+
+    def buffer(self, case, group=None, nbytes=None, keep=True, **options):
+        """A buffer of exactly the hint for `case`, which is destroyed after the test."""
+        group = self.group if group is None else group
+        options = {"device": self.device, "backend": self.backend, "timeout_s": 30, **options}
+        buffer = ll_ep.Buffer(group, 0, nbytes or case.hint(group.size()), low_latency_mode=True, **options)
+        if keep:
+            self.buffers.append(buffer)
+        return buffer
+
+    def barrier(self):
+        dist.barrier(self.group)
+
+
+def on_ranks(count, only=None):
+    """Turns `test(rank, ...)` into a test of every target, or of `only` some, on `count` ranks.
+
+    A `count` of None takes it from the test's parameter `ranks`.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(pool, target, **arguments):
+            pool.run(count or arguments.pop("ranks"), target, body, arguments)
+
+        names = [
+            "pool",
+            "target",
+            *list(inspect.signature(body).parameters)[1:],
+            *([] if count else ["ranks"]),
+        ]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        if only is None:
+            return test
+        targets = [pytest.param(name, marks=[] if name == "cpu" else [pytest.mark.gpu]) for name in only]
+        return pytest.mark.parametrize("target", targets)(test)
+
+    return decorate
+
+
+def join_world(index, size, folder):
+    # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=f"rank{index}"
+    )
+    torch.set_num_threads(1)
+    timeout = timedelta(seconds=TEST_TIMEOUT_S)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, index)
+
+
+def process_context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ll_ep", "pytest"])
+    return context
+
+
+def serve(index, folder, pipe):
+    join_world(index, WORLD, folder)
+    groups = {size: dist.new_group(list(range(size))) for size in range(1, WORLD + 1)}
+    while True:
+        count, target, module, name, arguments = pipe.recv()
+        try:
+            rank = Rank(groups[count], target)
+            getattr(importlib.import_module(module), name).__wrapped__(rank, **arguments)
+            for buffer in rank.buffers:
+                buffer.destroy()
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+
+
+class Pool:
+    def __init__(self):
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        context = process_context()
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes = []
+        for index in range(WORLD):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(index, self.folder.name, theirs), daemon=True)
+            process.start()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes = []
+
+    def run(self, count, target, body, arguments):
+        if not self.processes:
+            self.start()
+        running = self.pipes[:count]
+        for pipe in running:
+            pipe.send((count, target, body.__module__, body.__name__, arguments))
+        try:
+            while running:
+                ready = wait(running, TEST_TIMEOUT_S)
+                assert ready, f"ranks {[self.pipes.index(pipe) for pipe in running]} hang"
+                for pipe in ready:
+                    running.remove(pipe)
+                    if failure := pipe.recv():
+                        pytest.fail(f"on rank {self.pipes.index(pipe)}:\n{failure}", pytrace=False)
+        except BaseException:
+            self.stop()  # The others may be waiting for the one that failed.
+            raise

@@ -1,0 +1,41 @@
+"""Many ranks in one process, taking turns, so that no kernel ever waits. compute-sanitizer runs these."""
+
+from dataclasses import replace
+
+import pytest
+
+from .local_ranks import make_local_buffers
+from .trips import FORMATS, Case, Trip
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("ranks", "max_sms", "case"),
+    [
+        (1, None, Case(hidden=8, experts=1, topk=1, cap=1)),
+        (2, 2, Case(hidden=8200, experts=5, topk=9, cap=40)),
+        (3, 7, Case(hidden=136, experts=4096, topk=32, cap=3, tokens=(3, 0, 1))),
+        (3, None, Case(hidden=2880, experts=2, topk=2, cap=300, tokens=(300, 129, 0))),
+        (8, None, Case(hidden=7168, experts=16, topk=8, cap=4)),
+        (35, 20, Case(hidden=24, experts=40, topk=4, cap=2)),
+    ],
+)
+def test_two_calls_in_flight(ranks, max_sms, case):
+    buffers = make_local_buffers(ranks, case.hint(ranks), max_sms=max_sms)
+    names = list(FORMATS)
+    for pair in (names[:2], names[2:]):
+        cases = [replace(case, format=name, seed=names.index(name)) for name in pair]
+        trips = [Trip(buffer, each) for each in cases for buffer in buffers]
+        for hook in [trip.dispatch(return_recv_hook=True) for trip in trips]:
+            hook()
+        for trip in trips:
+            trip.check_dispatch()
+            trip.run_experts()
+        for hook in [trip.combine(return_recv_hook=True) for trip in trips]:
+            hook()
+        for trip in trips:
+            trip.check_combine()
+    for buffer in buffers:
+        buffer.check()
+        buffer.destroy()

@@ -1,0 +1,83 @@
+"""The size hint and the layout behind it."""
+
+import itertools
+import random
+
+import pytest
+
+import ll_ep
+from ll_ep import layout
+from ll_ep.layout import BufferLayout, WireLayout
+from ll_ep.shape import Format, Shape, read_signature
+
+from . import reference
+
+MIB = 2**20
+hint = ll_ep.Buffer.get_low_latency_rdma_size_hint
+
+
+def test_the_hint_for_deepseek_v3():
+    assert hint(128, 7168, 8, 256) <= 300 * MIB
+    assert hint(128, 7168, 8, 256, num_topk=8) <= 110 * MIB
+
+
+def test_the_hint_grows_no_faster_than_the_cap():
+    assert hint(1280, 7168, 8, 256) <= 10 * hint(128, 7168, 8, 256)
+
+
+def test_the_hint_refuses_sizes_past_the_limits():
+    with pytest.raises(ValueError, match="ranks is 257, but must be from 1 to 256"):
+        hint(128, 7168, 257, 256)
+    with pytest.raises(ValueError, match="top-k is 33"):
+        hint(128, 7168, 8, 256, num_topk=33)
+
+
+def shapes():
+    choose = random.Random(0)
+    limits = itertools.product((1, 65536), (8, 32768), (1, 256), (1, 4096), (1, 32))
+    between = (
+        (
+            choose.randint(1, 2000),
+            8 * choose.randint(1, 4096),
+            *(choose.randint(1, most) for most in (256, 4096, 32)),
+        )
+        for _ in range(300)
+    )
+    return [Shape.checked(*sizes, each) for sizes in itertools.chain(limits, between) for each in Format]
+
+
+def test_every_shape_fits_its_hint_and_nothing_smaller():
+    for shape in shapes():
+        nbytes = hint(shape.cap, shape.hidden, shape.ranks, shape.experts, num_topk=shape.topk)
+        buffer, wire = BufferLayout.within(nbytes, shape.ranks), WireLayout.of(shape)
+        most_experts = len(reference.experts_of(0, shape.ranks, shape.experts))
+        assert buffer.nbytes == nbytes <= hint(shape.cap, shape.hidden, shape.ranks, shape.experts)
+        assert BufferLayout.within(nbytes - 1, shape.ranks).inbox_bytes < buffer.inbox_bytes
+        assert wire.entries_offset >= 4 * most_experts
+        assert wire.rows_offset - wire.entries_offset >= 8 * shape.cap * min(32, most_experts)
+        assert shape.value_bytes <= wire.scales_offset <= wire.row_bytes - 4 * shape.scale_words
+        assert wire.rows_offset + shape.cap * wire.row_bytes <= buffer.inbox_bytes
+        assert shape.cap * shape.topk * 2 * shape.hidden <= wire.combine_bytes <= buffer.combine_slot_bytes
+        starts = (
+            buffer.mailboxes_offset,
+            buffer.inboxes_offset,
+            buffer.inbox_bytes,
+            wire.rows_offset,
+            wire.row_bytes,
+        )
+        assert all(start % 128 == 0 for start in starts)
+
+
+def test_a_signature_holds_every_shape():
+    for shape in shapes():
+        assert shape.signature < 2**48
+        assert list(read_signature(shape.signature).values()) == [
+            shape.format.name,
+            *map(str, (shape.cap, shape.experts, shape.hidden)),
+        ]
+
+
+def test_struct_sizes_are_those_of_the_kernels():
+    kernels = pytest.importorskip("ll_ep._kernels", reason="ll_ep was built without nvcc")
+    for name in ("STATE_BYTES", "MAILBOX_BYTES", "ENTRY_BYTES", "ROUTE_BYTES"):
+        assert getattr(layout, name) == getattr(kernels, name)
