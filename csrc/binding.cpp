@@ -21,6 +21,14 @@ T field(const py::handle& object, const char* name) {
   return object.attr(name).cast<T>();
 }
 
+Lines lines(const py::handle& object, const char* name) {
+  return static_cast<Lines>(field<int64_t>(object, name) / kLineBytes);
+}
+
+uint32_t vectors(int64_t bf16_stride) {
+  return static_cast<uint32_t>(bf16_stride * sizeof(uint16_t) / sizeof(uint4));
+}
+
 // One rank's buffer on one device.
 struct Endpoint {
   Window window;
@@ -28,16 +36,15 @@ struct Endpoint {
 
   Endpoint(const py::object& layout, int rank, Address base, int64_t rank_stride, Address report, int device,
            int max_sms, uint64_t timeout_ns) {
-    const auto region = [&](const char* name) { return base + field<int64_t>(layout, name); };
-    window = {rank,
+    window = {at(base),
+              at<Mailbox>(base + field<int64_t>(layout, "mailboxes_offset")),
+              rank,
               field(layout, "ranks"),
-              rank_stride,
-              at<LocalState>(base),
-              at<Mailbox>(region("mailboxes_offset")),
-              at(region("inboxes_offset")),
-              field<int64_t>(layout, "inbox_bytes"),
-              at(region("combine_slots_offset")),
-              field<int64_t>(layout, "combine_slot_bytes"),
+              static_cast<int>(rank_stride / kStrideBytes),
+              lines(layout, "inboxes_offset"),
+              lines(layout, "inbox_bytes"),
+              lines(layout, "combine_slots_offset"),
+              lines(layout, "combine_slot_bytes"),
               at<Report>(report),
               timeout_ns};
     const DeviceGuard guard(device);
@@ -79,16 +86,16 @@ class Plan {
                field(shape, "hidden"),
                Divisor(field(shape, "topk")),
                ExpertMap(field(shape, "experts"), window_.ranks),
-               field(handle, "local_experts"),
-               field(shape, "expert_rows"),
-               field(handle, "max_routes"),
-               field(wire, "entries_offset"),
-               field(wire, "rows_offset"),
-               field(wire, "row_bytes"),
-               field(shape, "value_bytes"),
-               field(wire, "scales_offset"),
-               field(shape, "scale_words"),
-               field(wire, "combine_row_bytes")},
+               lines(wire, "entries_offset"),
+               lines(wire, "rows_offset"),
+               lines(wire, "row_bytes"),
+               lines(wire, "combine_row_bytes"),
+               field<uint32_t>(wire, "scales_offset"),
+               field<uint32_t>(shape, "scale_words"),
+               field<uint32_t>(shape, "value_bytes"),
+               field<uint32_t>(handle, "local_experts"),
+               field<uint32_t>(shape, "expert_rows"),
+               field<uint32_t>(handle, "max_routes")},
         sent_to_(field<int64_t>(handle, "sent_to_offset")),
         ranges_(field<int64_t>(handle, "ranges_offset")),
         sources_(field<int64_t>(handle, "sources_offset")),
@@ -96,8 +103,13 @@ class Plan {
 
   void dispatch_send(Address stream, Address handle, int tokens, Address x, int64_t token_stride, Address ids,
                      bool wide_ids) const {
-    launch_dispatch_send(
-        on(stream), {window_, shape_, handle_at(handle), at(x), token_stride, {at(ids), wide_ids}, tokens});
+    launch_dispatch_send(on(stream), {window_,
+                                      shape_,
+                                      handle_at(handle),
+                                      at<uint4>(x),
+                                      vectors(token_stride),
+                                      {at<int>(ids), wide_ids},
+                                      tokens});
   }
 
   void dispatch_recv(Address stream, Address handle, int tokens, Address values, Address scales,
@@ -117,9 +129,10 @@ class Plan {
 
   void combine_send(Address stream, Address handle, int tokens, Address epoch, Address x,
                     int64_t expert_stride, int64_t row_stride) const {
-    launch_combine_send(
-        on(stream), {window_, shape_, handle_at(handle), at<Epoch>(epoch), at(x), expert_stride, row_stride},
-        tokens * shape_.topk.value);
+    launch_combine_send(on(stream),
+                        {window_, shape_, handle_at(handle), at<Epoch>(epoch), at<uint4>(x),
+                         vectors(expert_stride), vectors(row_stride)},
+                        tokens * shape_.topk.value);
   }
 
   void combine_recv(Address stream, Address handle, int tokens, Address epoch, Address ids, bool wide_ids,
@@ -128,7 +141,7 @@ class Plan {
                                      shape_,
                                      handle_at(handle),
                                      at<Epoch>(epoch),
-                                     {at(ids), wide_ids},
+                                     {at<int>(ids), wide_ids},
                                      at<float>(weights),
                                      tokens,
                                      at(out),
@@ -144,7 +157,7 @@ class Plan {
 
   Handle handle_at(Address base) const {
     return {at<Epoch>(base),
-            at<int>(base + sizeof(Epoch)),
+            at<uint32_t>(base + sizeof(Epoch)),
             at<int16_t>(base + sent_to_),
             at<int64_t>(base + ranges_),
             at<int>(base + sources_),

@@ -4,11 +4,6 @@
 
 namespace ll_ep {
 
-struct ExpertHome {
-  int rank;
-  int local_expert;
-};
-
 // Experts lie on the ranks in order. Where they do not divide, the first ranks hold one more.
 struct ExpertMap {
   int count;
@@ -23,14 +18,19 @@ struct ExpertMap {
         fuller_share(experts / ranks + 1),
         plain_share(experts < ranks ? 1 : experts / ranks) {}
 
-  LL_EP_PORTABLE bool contains(int64_t id) const {
-    return static_cast<uint64_t>(id) < static_cast<uint64_t>(count);
+  LL_EP_PORTABLE bool contains(int id) const {
+    return static_cast<unsigned>(id) < static_cast<unsigned>(count);
   }
 
-  LL_EP_PORTABLE ExpertHome home(int expert) const {
-    const int past_fuller = expert - fuller_ranks * fuller_share.value;
-    if (past_fuller < 0) return {fuller_share.quotient(expert), fuller_share.remainder(expert)};
-    return {fuller_ranks + plain_share.quotient(past_fuller), plain_share.remainder(past_fuller)};
+  // Each quotient is right for its own kind of rank, and too small for the other.
+  LL_EP_PORTABLE int rank_of(int expert) const {
+    const int if_fuller = fuller_share.quotient(expert);
+    const int if_plain = plain_share.quotient(expert < fuller_ranks ? 0 : expert - fuller_ranks);
+    return if_fuller > if_plain ? if_fuller : if_plain;
+  }
+
+  LL_EP_PORTABLE int first_of(int rank) const {
+    return rank * (fuller_share.value - 1) + (rank < fuller_ranks ? rank : fuller_ranks);
   }
 };
 

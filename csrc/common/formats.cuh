@@ -1,5 +1,5 @@
 // Wire formats. Each turns a chunk of a BF16 row, held by one warp, into the bytes that travel:
-// load() once, encode() once, then store() to any number of rows.
+// load(), encode() and aim() at a row once, then store() to that row on any number of peers.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -23,13 +23,13 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return pair.x | static_cast<uint32_t>(pair.y) << 16;
 }
 
-__device__ __forceinline__ uint4 load_bf16_or_zeros(const char* row, int value, int hidden) {
-  return value < hidden ? ptx::load_streaming(reinterpret_cast<const uint4*>(row + 2 * value)) : uint4{};
+__device__ __forceinline__ uint4 load_bf16_or_zeros(const uint4* row, unsigned value, unsigned hidden) {
+  return value < hidden ? row[value / kBf16PerVector] : uint4{};
 }
 
 class Bf16Chunk {
  public:
-  __device__ __forceinline__ void load(const char* row, int chunk, int hidden) {
+  __device__ __forceinline__ void load(const uint4* row, int chunk, unsigned hidden) {
     first_ = chunk * kChunkValues + lane_index() * kBf16PerVector;
     low_ = load_bf16_or_zeros(row, first_, hidden);
     high_ = load_bf16_or_zeros(row, first_ + kHalf, hidden);
@@ -37,27 +37,37 @@ class Bf16Chunk {
 
   __device__ __forceinline__ void encode(Format, int) {}
 
-  __device__ __forceinline__ void store(char* row, int hidden, int) const {
-    if (first_ < hidden) *reinterpret_cast<uint4*>(row + 2 * first_) = low_;
-    if (first_ + kHalf < hidden) *reinterpret_cast<uint4*>(row + 2 * (first_ + kHalf)) = high_;
+  __device__ __forceinline__ void aim(char* row, unsigned hidden, unsigned) {
+    values_ = ptx::pinned(reinterpret_cast<uint4*>(row + 2 * first_));
+    has_low_ = first_ < hidden;
+    has_high_ = first_ + kHalf < hidden;
+  }
+
+  template <typename Link>
+  __device__ __forceinline__ void store(const Link& link, int peer) const {
+    uint4* const values = link.on(peer, values_);
+    if (has_low_) values[0] = low_;
+    if (has_high_) values[kWarpSize] = high_;
   }
 
  private:
   static constexpr int kHalf = kChunkValues / 2;
-  int first_;
+  unsigned first_;
   uint4 low_, high_;
+  uint4* values_;
+  bool has_low_, has_high_;
 };
 
 // e4m3 with one scale per 128 values: an FP32, or its exponent alone, packed four to a word.
 class Fp8Chunk {
  public:
-  __device__ __forceinline__ void load(const char* row, int chunk, int hidden) {
+  __device__ __forceinline__ void load(const uint4* row, int chunk, unsigned hidden) {
     first_ = chunk * kChunkValues + lane_index() * kLaneValues;
     low_ = load_bf16_or_zeros(row, first_, hidden);
     high_ = load_bf16_or_zeros(row, first_ + kBf16PerVector, hidden);
   }
 
-  __device__ __forceinline__ void encode(Format format, int hidden) {
+  __device__ __forceinline__ void encode(Format format, unsigned hidden) {
     const uint32_t pairs[] = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
     const float amax = group_amax(pairs);
     // A product with the reciprocal, since a division can differ from DeepEP's scale in the last bit.
@@ -73,18 +83,27 @@ class Fp8Chunk {
                 to_e4m3(pairs[4], pairs[5], multiplier), to_e4m3(pairs[6], pairs[7], multiplier)};
 
     const bool leads_group = lane_index() % kGroupLanes == 0 && first_ < hidden;
-    scale_index_ = leads_group ? first_ / kGroupValues : -1;
+    scale_index_ = leads_group ? static_cast<int>(first_ / kGroupValues) : -1;
     if (format == Format::kFp8Ue8m0) {
       const int byte = lane_index() / kGroupLanes;
       scale_word_ = __reduce_or_sync(kAllLanes, leads_group ? scale_word_ >> kMantissaBits << 8 * byte : 0);
-      scale_index_ = lane_index() == 0 ? first_ / kChunkValues : -1;
+      scale_index_ = lane_index() == 0 ? static_cast<int>(first_ / kChunkValues) : -1;
     }
   }
 
+  __device__ __forceinline__ void aim(char* row, unsigned hidden, unsigned scales_offset) {
+    values_ = ptx::pinned(reinterpret_cast<uint4*>(row + first_));
+    scale_ = ptx::pinned(reinterpret_cast<uint32_t*>(row + scales_offset) + scale_index_);
+    has_values_ = first_ < hidden;
+  }
+
   // A last half vector spills zeros into the padding that precedes the scales.
-  __device__ __forceinline__ void store(char* row, int hidden, int scales_offset) const {
-    if (first_ < hidden) *reinterpret_cast<uint4*>(row + first_) = encoded_;
-    if (scale_index_ >= 0) reinterpret_cast<uint32_t*>(row + scales_offset)[scale_index_] = scale_word_;
+  template <typename Link>
+  __device__ __forceinline__ void store(const Link& link, int peer) const {
+    uint4* const values = link.on(peer, values_);
+    uint32_t* const scale = link.on(peer, scale_);
+    if (has_values_) *values = encoded_;
+    if (scale_index_ >= 0) *scale = scale_word_;
   }
 
  private:
@@ -119,10 +138,13 @@ class Fp8Chunk {
     return to_e4m3(low, multiplier) | to_e4m3(high, multiplier) << 16;
   }
 
-  int first_;
+  unsigned first_;
   uint4 low_, high_, encoded_;
   uint32_t scale_word_;
   int scale_index_;
+  uint4* values_;
+  uint32_t* scale_;
+  bool has_values_;
 };
 
 }  // namespace ll_ep

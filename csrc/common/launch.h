@@ -34,17 +34,21 @@ class DeviceGuard {
   int previous_;
 };
 
+// A kernel's blocks, sized for a Deal.
 struct Grid {
+  static constexpr int kMaxWarps = kMaxThreads / kWarpSize;
+
   int blocks;
-  int warps;
+  int warps = 0;
   int shared_bytes = 0;
 
-  // A warp per item where they fit, on as many of `max_blocks` as there are items.
-  static Grid for_items(int64_t items, int max_blocks, int min_warps) {
-    const int64_t blocks = std::clamp<int64_t>(items, 1, max_blocks);
-    const int64_t warps = std::max<int64_t>((items + blocks - 1) / blocks, min_warps);
-    return {static_cast<int>(blocks), static_cast<int>(std::min<int64_t>(warps, kMaxThreads / kWarpSize))};
+  // A warp per item where they fit, on up to `max_blocks`, besides `spare_warps` with other duties.
+  Grid(int items, int max_blocks, int spare_warps)
+      : blocks(std::clamp(ceil_div(items, kRun), 1, max_blocks)) {
+    widen_to(ceil_div(items, blocks * kRun) * kRun + spare_warps);
   }
+
+  void widen_to(int least_warps) { warps = ceil_div(std::clamp(least_warps, warps, kMaxWarps), kRun) * kRun; }
 };
 
 struct Launcher {

@@ -9,11 +9,12 @@ namespace ll_ep {
 // has no remote atomics.
 struct PeerLink {
   int rank;
-  int64_t rank_stride;
+  int rank_stride;  // In units of kStrideBytes.
 
   template <typename T>
   __device__ __forceinline__ T* on(int peer, T* ours) const {
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) + (peer - rank) * rank_stride);
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) +
+                                int64_t{(peer - rank) * rank_stride} * kStrideBytes);
   }
 
   template <typename T>
@@ -32,7 +33,7 @@ struct PeerLink {
   }
 
   // Orders all that happened before it ahead of this thread's later signals. Its partner is acquire().
-  __device__ __forceinline__ void release() const { ptx::fence_system(); }
+  __device__ __forceinline__ void release() const { ptx::fence_release_system(); }
 };
 
 }  // namespace ll_ep

@@ -15,6 +15,9 @@ namespace ll_ep {
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxThreads = 1024;
+// Work items go to the blocks in runs of this many. Longer runs crowd few items onto too few SMs;
+// shorter ones make more blocks fence.
+constexpr int kRun = 2;
 constexpr int kMaxRanks = 256;
 constexpr int kMaxExperts = 4096;
 
@@ -24,6 +27,17 @@ struct alignas(16) Words {
   static constexpr int kCount = 16 / sizeof(Word);
   Word word[kCount];
 };
+
+// Offsets within a buffer count lines, which lets 32 bits, and so one instruction, reach 512 GiB.
+constexpr int kLineBytes = 128;
+using Lines = uint32_t;
+// Ranks' buffers lie a multiple of this apart, since memory is mapped in larger pages still.
+constexpr int kStrideBytes = 1 << 16;
+
+template <typename T = char>
+LL_EP_PORTABLE T* advance(char* base, Lines lines) {
+  return reinterpret_cast<T*>(base + uint64_t{lines} * kLineBytes);
+}
 
 LL_EP_PORTABLE constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 

@@ -57,6 +57,19 @@ __device__ __forceinline__ uint32_t load_between_blocks(const uint32_t* source) 
 // Lighter than __threadfence_system(), which is sequentially consistent.
 __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// The half of fence_system() that a sender needs, where the toolkit and the GPU have it.
+__device__ __forceinline__ void fence_release_system() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sys;" ::: "memory");
+#else
+  fence_system();
+#endif
+}
+
+__device__ __forceinline__ void add_between_blocks(uint64_t* target, uint64_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(target), "l"(amount) : "memory");
+}
+
 // For data that is read once. Not `.nc`: peers write it while the kernel runs.
 __device__ __forceinline__ uint4 load_streaming(const uint4* source) {
   uint4 v;
@@ -74,6 +87,25 @@ __device__ __forceinline__ uint2 load_streaming(const uint2* source) {
                : "l"(source)
                : "memory");
   return v;
+}
+
+__device__ __forceinline__ uint32_t load_streaming(const uint32_t* source) {
+  uint32_t value;
+  asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
+}
+
+// Brings a line to the L2 cache, where peers' writes also land. So it may precede the acquire.
+__device__ __forceinline__ void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// Hides how an address was made, so that the compiler keeps it instead of making it again at each use.
+template <typename T>
+__device__ __forceinline__ T* pinned(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 __device__ __forceinline__ uint64_t wall_clock_ns() {

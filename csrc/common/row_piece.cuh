@@ -10,24 +10,24 @@ namespace ll_ep {
 template <typename Vector>
 class RowPiece {
  public:
-  __device__ __forceinline__ RowPiece(const char* row, const RowSplit& split, int piece)
-      : first_(piece * split.vectors_per_piece + lane_index()),
-        span_(min(split.vectors, (piece + 1) * split.vectors_per_piece) - first_) {
-    const Vector* source = reinterpret_cast<const Vector*>(row) + first_;
+  __device__ __forceinline__ void load(const void* row, const RowSplit& split, int piece) {
+    first_ = piece * split.vectors_per_piece + lane_index();
+    span_ = min(split.vectors, (piece + 1) * split.vectors_per_piece) - first_;
+    const Vector* source = ptx::pinned(static_cast<const Vector*>(row) + first_);
 #pragma unroll
     for (int i = 0; i < RowSplit::kVectorsPerLane; ++i)
       if (i * kWarpSize < span_) held_[i] = ptx::load_streaming(source + i * kWarpSize);
   }
 
   __device__ __forceinline__ void store(char* row) const {
-    Vector* target = reinterpret_cast<Vector*>(row) + first_;
+    Vector* target = ptx::pinned(reinterpret_cast<Vector*>(row) + first_);
 #pragma unroll
     for (int i = 0; i < RowSplit::kVectorsPerLane; ++i)
       if (i * kWarpSize < span_) target[i * kWarpSize] = held_[i];
   }
 
  private:
-  int first_;
+  unsigned first_;
   int span_;
   Vector held_[RowSplit::kVectorsPerLane];
 };

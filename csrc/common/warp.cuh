@@ -12,14 +12,19 @@ __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ int warps_per_block() { return blockDim.x / kWarpSize; }
 __device__ __forceinline__ unsigned lanes_below() { return (1u << lane_index()) - 1; }
 
-// Deals work items to warps, block by block, so that a few items land on as many SMs.
+// Shows the compiler that the lanes agree, so that a loop over it needs no code for divergent warps.
+__device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+
+// Deals work items to warps, a run to each block in turn, so that a few items land on many SMs.
+// A block's last warps are served first, since its first ones are busy with the peers.
 struct Deal {
   int first;
   int step;
 
-  __device__ Deal(int block, int blocks)
-      : first(warp_index() * blocks + block), step(warps_per_block() * blocks) {}
-  __device__ Deal() : Deal(blockIdx.x, gridDim.x) {}
+  __device__ explicit Deal(int blocks) : step(warps_per_block() * blocks) {
+    const unsigned warp = warps_per_block() - 1 - uniform_warp_index();
+    first = (warp / kRun * blocks + blockIdx.x) * kRun + warp % kRun;
+  }
 };
 
 __device__ __forceinline__ int inclusive_sum(int value) {

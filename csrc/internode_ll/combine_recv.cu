@@ -4,104 +4,164 @@
 
 namespace ll_ep::internode_ll {
 
-constexpr int kSumValues = kBf16PerVector * kWarpSize;
 constexpr int kRowsInFlight = 8;
+constexpr int kMaxNarrowWarps = 8;
 
-// One of a token's top-k choices, in lane k.
+// One of a token's top-k choices, in lane k, as loaded.
 struct Choice {
-  int64_t id = -1;
+  RawId id;
   int sent_to = -1;
   float weight = 0;
 };
 
+// Where its row lies. An absent row is read as zeros and weighed by zero, whatever its weight holds.
+struct Term {
+  Lines place;
+  float weight;
+};
+
+constexpr Term kAbsent{offsetof(LocalState, zeros) / kLineBytes, 0.0f};
+
 __device__ __forceinline__ Choice load_choice(const CombineRecv& params, int item) {
   const int token = params.chunks.quotient(item);
   if (token >= params.tokens || lane_index() >= params.shape.topk.value) return {};
-  const int index = token * params.shape.topk.value + lane_index();
-  return {params.ids[index], params.handle.sent_to[index], params.weights[index]};
+  const uint32_t index = token * params.shape.topk.value + lane_index();
+  return {params.ids.load(index), params.handle.sent_to[index], params.weights[index]};
 }
 
-// The k at which this lane's expert returned its row, or -1. An expert chosen twice returned one.
-__device__ __forceinline__ int find_row(const CombineRecv& params, Epoch epoch, const Arrivals& arrivals,
-                                        int token, const Choice& choice) {
-  int row = choice.id == choice.sent_to && choice.id != -1 ? lane_index() : -1;
-  if (LL_EP_UNLIKELY(__any_sync(kAllLanes, choice.id != choice.sent_to))) {
+template <typename Vector>
+__device__ __forceinline__ Term find_term(const CombineRecv& params, Epoch epoch, int item,
+                                          const Choice& choice) {
+  const Shape& shape = params.shape;
+  const int token = params.chunks.quotient(item);
+  const int expert = params.ids.narrow(choice.id);
+  int sent_at = lane_index();
+  // An expert that was chosen twice returned one row.
+  if (LL_EP_UNLIKELY(__any_sync(kAllLanes, expert != choice.sent_to))) {
+    sent_at = -1;
 #pragma unroll 1
-    for (int k = 0; k < params.shape.topk.value; ++k)
-      if (__shfl_sync(kAllLanes, choice.sent_to, k) == choice.id && choice.id != -1) row = k;
-    if (row < 0 && choice.id != -1)
-      report_bad_id(params.window, Phase::kCombineReceive, epoch, token, choice.id);
+    for (int k = 0; k < shape.topk.value; ++k)
+      if (__shfl_sync(kAllLanes, choice.sent_to, k) == expert) sent_at = k;
+    if (sent_at < 0 && expert != -1)
+      report_bad_id(params.window, Phase::kCombineReceive, epoch, token, params.ids.whole(choice.id));
   }
-  const bool returned = row >= 0 && params.shape.experts.contains(choice.id) &&
-                        arrivals.has(params.shape.experts.home(static_cast<int>(choice.id)).rank);
-  return returned ? row : -1;
+  constexpr Lines kChunkSize = sizeof(Vector) * kWarpSize / kLineBytes;
+  const Lines place = params.window.combine_slot(slot_of(epoch)) +
+                      (token * shape.topk.value + sent_at) * shape.combine_row_size +
+                      params.chunks.remainder(item) * kChunkSize;
+  return sent_at >= 0 && shape.experts.contains(expert) ? Term{place, choice.weight} : Term{kAbsent};
 }
 
-// No fused multiply-add, so that the sum equals that of every other backend bit for bit.
-__device__ __forceinline__ void accumulate(float (&sums)[kBf16PerVector], uint4 vector, float weight) {
-  const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-  for (int i = 0; i < kBf16PerVector / 2; ++i) {
-    const float2 values = unpack_bf16(pairs[i]);
-    sums[2 * i] = __fadd_rn(sums[2 * i], __fmul_rn(values.x, weight));
-    sums[2 * i + 1] = __fadd_rn(sums[2 * i + 1], __fmul_rn(values.y, weight));
-  }
+// It loads the id again, since the usual path has no register to keep it in.
+__device__ __forceinline__ bool is_from_absent_peer(const CombineRecv& params, int item,
+                                                    const bool* present) {
+  const int expert = params.ids.narrow(load_choice(params, item).id);
+  return params.shape.experts.contains(expert) && !present[params.shape.experts.rank_of(expert)];
 }
 
-__device__ __forceinline__ uint4 weighted_sum(const Shape& shape, const char* rows, bool in_row, int row,
-                                              float weight) {
-  float sums[kBf16PerVector] = {};
-  // An absent row adds zero times zero, whatever its weight holds.
-  if (row < 0) weight = 0;
+// Attention has probably pushed the rows out of the cache, so they start back while the peers are checked.
+template <typename Vector>
+__device__ __forceinline__ void prefetch_rows(const CombineRecv& params, Epoch epoch, int item) {
+  constexpr Lines kChunkSize = sizeof(Vector) * kWarpSize / kLineBytes;
+  const Shape& shape = params.shape;
+  const int token = params.chunks.quotient(item);
+  const int k = lane_index() / kChunkSize;
+  const Lines line = params.chunks.remainder(item) * kChunkSize + lane_index() % kChunkSize;
+  const Lines row =
+      params.window.combine_slot(slot_of(epoch)) + (token * shape.topk.value + k) * shape.combine_row_size;
+  if (token < params.tokens && k < shape.topk.value && line < shape.combine_row_size)
+    ptx::prefetch(advance(params.window.base, row + line));
+}
+
+// `column` is this lane's place within a chunk.
+template <typename Vector>
+__device__ __forceinline__ Vector weighted_sum(char* column, int topk, const Term& term) {
+  constexpr int kPairs = sizeof(Vector) / sizeof(uint32_t);
+  union Pairs {
+    Vector vector;
+    uint32_t pair[kPairs];
+  };
+  float2 sums[kPairs] = {};
+  int first = 0;
 #pragma unroll 1
-  for (int first = 0; first < shape.topk.value; first += kRowsInFlight) {
-    uint4 vectors[kRowsInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const int k = __shfl_sync(kAllLanes, row, first + i);
-      if (k >= 0 && in_row)
-        vectors[i] = ptx::load_streaming(reinterpret_cast<const uint4*>(rows + k * shape.combine_row_bytes));
-    }
+  do {
+    Pairs rows[kRowsInFlight];
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
-      accumulate(sums, vectors[i], __shfl_sync(kAllLanes, weight, first + i));
-  }
-  return {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), pack_bf16(sums[4], sums[5]),
-          pack_bf16(sums[6], sums[7])};
+      rows[i].vector =
+          ptx::load_streaming(advance<Vector>(column, __shfl_sync(kAllLanes, term.place, first + i)));
+    __syncwarp();  // Keeps the compiler from sinking loads into the arithmetic.
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      const float weight = __shfl_sync(kAllLanes, term.weight, first + i);
+#pragma unroll
+      for (int j = 0; j < kPairs; ++j) {
+        // No fused multiply-add, so that the sum equals that of every other backend bit for bit.
+        const float2 values = unpack_bf16(rows[i].pair[j]);
+        sums[j] = {__fadd_rn(sums[j].x, __fmul_rn(values.x, weight)),
+                   __fadd_rn(sums[j].y, __fmul_rn(values.y, weight))};
+      }
+    }
+  } while ((first += kRowsInFlight) < topk);
+  Pairs rounded;
+#pragma unroll
+  for (int j = 0; j < kPairs; ++j) rounded.pair[j] = pack_bf16(sums[j].x, sums[j].y);
+  return rounded.vector;
 }
 
+template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_constant__ CombineRecv params) {
-  __shared__ Arrivals arrivals;
+  __shared__ bool present[kMaxRanks];
   const Shape& shape = params.shape;
-  const Deal deal;
+  const Deal deal(gridDim.x);
+  const int items = params.tokens * params.chunks.value;
+  const uint32_t row_vectors = shape.hidden * sizeof(uint16_t) / sizeof(Vector);
+
   ptx::follow_previous_kernel();
-  const Epoch epoch = *params.epoch;
-  const Header expected{shape.signature, static_cast<uint32_t>(*params.handle.epoch)};
-  Choice choice = load_choice(params, deal.first);
-  open_receive<kCombine>(params.window, epoch, expected, params.waited_ns, arrivals);
+  const Epoch epoch = load_epoch(params.epoch);
+  const Header expected{shape.signature, static_cast<uint32_t>(load_epoch(params.handle.epoch))};
+  const Choice first_choice = load_choice(params, deal.first);
+  // A warp that watches a peer must not wait for the epoch first.
+  if (warp_index() >= params.window.ranks) prefetch_rows<Vector>(params, epoch, deal.first);
+  bool saw_absence = false;
+  watch_peers<kCombine>(params.window, epoch, expected, params.waited_ns,
+                        [&](int peer, bool is_present, const Header&) {
+                          if (lane_index() == 0) present[peer] = is_present;
+                          saw_absence |= !is_present;
+                        });
+  Term term;
+  if (deal.first < items) term = find_term<Vector>(params, epoch, deal.first, first_choice);
+  const bool any_absent = __syncthreads_or(saw_absence);
 
 #pragma unroll 1
-  for (int item = deal.first; item < params.tokens * params.chunks.value; item += deal.step) {
-    const int token = params.chunks.quotient(item);
-    const int value = params.chunks.remainder(item) * kSumValues + lane_index() * kBf16PerVector;
-    const char* rows = params.window.combine_slot(epoch) +
-                       int64_t{token * shape.topk.value} * shape.combine_row_bytes + 2 * value;
-    const int row = find_row(params, epoch, arrivals, token, choice);
-    const float weight = choice.weight;
-    choice = load_choice(params, item + deal.step);
-    const uint4 sum = weighted_sum(shape, rows, value < shape.hidden, row, weight);
-    if (value < shape.hidden)
-      *reinterpret_cast<uint4*>(params.out + 2 * (int64_t{token} * shape.hidden + value)) = sum;
+  for (int item = deal.first; item < items;) {
+    if (LL_EP_UNLIKELY(any_absent) && is_from_absent_peer(params, item, present)) term = Term{kAbsent};
+    const uint32_t vector = params.chunks.remainder(item) * kWarpSize + lane_index();
+    const bool in_row = vector < row_vectors;
+    const Vector sum =
+        weighted_sum<Vector>(ptx::pinned(params.window.base + (in_row ? lane_index() * sizeof(Vector) : 0)),
+                             shape.topk.value, term);
+    if (in_row)
+      reinterpret_cast<Vector*>(params.out)[params.chunks.quotient(item) * row_vectors + vector] = sum;
+    item += deal.step;
+    if (item < items) term = find_term<Vector>(params, epoch, item, load_choice(params, item));
   }
+  mark_drained<kCombine>(params.window, epoch);
 }
 
 void launch_combine_recv(const Launcher& launcher, CombineRecv params) {
-  params.chunks = Divisor(ceil_div(params.shape.hidden, kSumValues));
-  const Grid grid =
-      Grid::for_items(params.tokens * params.chunks.value, launcher.max_sms, params.window.ranks);
-  launcher.launch(combine_recv, grid, params);
+  const int row_bytes = params.shape.hidden * sizeof(uint16_t);
+  const auto chunks_of = [&](int vector_bytes) { return ceil_div(row_bytes, vector_bytes * kWarpSize); };
+  // While SMs are to spare, narrow vectors shorten each warp's arithmetic.
+  const bool narrow = params.tokens * chunks_of(sizeof(uint32_t)) <= kMaxNarrowWarps * launcher.max_sms;
+  params.chunks = Divisor(chunks_of(narrow ? sizeof(uint32_t) : sizeof(uint4)));
+  const Grid grid(params.tokens * params.chunks.value, launcher.max_sms, params.window.ranks);
+  launcher.launch(narrow ? combine_recv<uint32_t> : combine_recv<uint4>, grid, params);
 }
 
-void preload_combine_recv() { preload(combine_recv); }
+void preload_combine_recv() {
+  preload(combine_recv<uint32_t>);
+  preload(combine_recv<uint4>);
+}
 
 }  // namespace ll_ep::internode_ll

@@ -6,14 +6,8 @@ namespace ll_ep::internode_ll {
 
 // A dispatch that timed out can leave routes unwritten. They must not turn into stray writes.
 __device__ __forceinline__ bool is_in_bounds(const CombineSend& params, const Route& route) {
-  const auto below = [](int value, int limit) {
-    return static_cast<unsigned>(value) < static_cast<unsigned>(limit);
-  };
-  const int64_t row_end =
-      (static_cast<uint32_t>(route.combine_row) + int64_t{1}) * params.shape.combine_row_bytes;
-  return below(route.local_expert, params.shape.local_experts) &&
-         below(route.expert_row, params.shape.expert_rows) && below(route.rank, params.window.ranks) &&
-         row_end <= params.window.combine_slot_bytes;
+  return (route.local_expert < params.shape.local_experts) & (route.expert_row < params.shape.expert_rows) &
+         (route.rank < params.window.ranks) & (route.combine_row < params.max_combine_rows);
 }
 
 __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_constant__ CombineSend params) {
@@ -21,45 +15,60 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
   const Window& window = params.window;
   const Shape& shape = params.shape;
   const Divisor& pieces = params.split.pieces;
-  const Deal deal;
-  // A route is loaded before it is known to exist, so that it does not wait for the count.
-  const auto load_route = [&](int item) {
-    return params.handle.routes[min(pieces.quotient(item), shape.max_routes - 1)];
-  };
+  const Deal deal(gridDim.x);
+  // The first route is loaded before it is known to exist, so that it does not wait for the count.
+  const Route* first_route = params.handle.routes + min(pieces.quotient(deal.first), shape.max_routes - 1);
 
   ptx::follow_previous_kernel();
-  Route next = load_route(deal.first);
-  const int routes = *params.handle.route_count;
-  const Header header{shape.signature, static_cast<uint32_t>(*params.handle.epoch)};
-  open_send<kCombine>(window, send);
-  char* const slot = window.combine_slot(send.epoch);
+  Route route = *first_route;
+  const uint32_t routes = ptx::load_between_blocks(params.handle.route_count);
+  const uint32_t dispatch = static_cast<uint32_t>(load_epoch(params.handle.epoch));
+  gather_credits<kCombine>(window, send);
+  const int items = min(routes, shape.max_routes) * pieces.value;
+
+  RowPiece<uint4> piece;
+  const auto load_piece = [&](int item) {
+    if (item >= items || !is_in_bounds(params, route)) return false;
+    const uint64_t row =
+        uint64_t{route.local_expert} * params.expert_stride + uint64_t{route.expert_row} * params.row_stride;
+    piece.load(params.x + row, params.split, pieces.remainder(item));
+    return true;
+  };
+
+  bool loaded = load_piece(deal.first);
+  open_send<kCombine>(window);
+  // A block with nothing to send leaves, since fences slow each other down.
+  const int stamps = min(max(items - 1, 0) / kRun, static_cast<int>(gridDim.x) - 1) + 1;
+  if (blockIdx.x >= stamps) return;
 
 #pragma unroll 1
-  for (int item = deal.first; item < min(routes, shape.max_routes) * pieces.value; item += deal.step) {
-    const Route route = next;
-    next = load_route(item + deal.step);
-    if (!is_in_bounds(params, route) || !send.live[route.rank]) continue;
-    const char* row =
-        params.x + route.local_expert * params.expert_stride + route.expert_row * params.row_stride;
-    const RowPiece<uint4> piece(row, params.split, pieces.remainder(item));
-    piece.store(on_peer(window, route.rank, slot) + int64_t{route.combine_row} * shape.combine_row_bytes);
+  for (int item = deal.first + deal.step;; item += deal.step) {
+    if (loaded && send.is_live(route.rank)) {
+      const Lines place =
+          window.combine_slot(slot_of(send.epoch)) + route.combine_row * shape.combine_row_size;
+      piece.store(on_peer(window, route.rank, place));
+    }
+    if (item >= items) break;
+    route = params.handle.routes[pieces.quotient(item)];
+    loaded = load_piece(item);
   }
 
-  if (blockIdx.x == gridDim.x - 1) {
-#pragma unroll 1
-    for (int peer = threadIdx.x; peer < window.ranks; peer += blockDim.x)
-      if (send.live[peer]) protocol_of(window).post_header(kCombine, peer, send.epoch, header);
+  if (blockIdx.x == 0 && threadIdx.x < window.ranks) {
+    if (send.is_live(threadIdx.x))
+      protocol_of(window).post_header(kCombine, threadIdx.x, send.epoch, {shape.signature, dispatch, stamps});
     if (threadIdx.x == 0) *params.epoch = send.epoch;
   }
-  close_send<kCombine>(window, params.stamps, send);
+  close_send<kCombine>(window, send, stamps);
 }
 
 void launch_combine_send(const Launcher& launcher, CombineSend params, int expected_routes) {
   params.split = RowSplit(params.shape.hidden * sizeof(uint16_t) / sizeof(uint4));
-  const int blocks = std::min(launcher.max_sms, kStamps);
-  const Grid grid =
-      Grid::for_items(std::max(expected_routes * params.split.pieces.value, blocks), blocks, kMinCopyWarps);
-  params.stamps = StampSplit(grid.blocks);
+  params.max_combine_rows = params.window.combine_slot_size / params.shape.combine_row_size;
+  const int max_blocks = std::min(launcher.max_sms, kStamps);
+  const int peer_warps = ceil_div(params.window.ranks, kWarpSize);
+  Grid grid(expected_routes * params.split.pieces.value, max_blocks, peer_warps);
+  grid.blocks = max_blocks;  // Peers may have far more tokens than this rank.
+  grid.widen_to(kMinCopyWarps);
   launcher.launch(combine_send, grid, params);
 }
 

@@ -4,84 +4,84 @@
 
 namespace ll_ep::internode_ll {
 
-// All sources' entries as one list, so that work is even whichever ranks have the tokens.
+// In shared memory: all sources' entries as one list, so that work is even whichever ranks have the tokens.
 struct EntryList {
-  int starts[kMaxRanks + 1];
+  uint32_t starts[kMaxRanks + 1];
 
-  __device__ __forceinline__ void build(const Arrivals& arrivals, int ranks) {
-    if (warp_index() == 0) {
-      if (lane_index() == 0) starts[0] = 0;
-      int earlier = 0;
+  __device__ __forceinline__ void clear(int ranks) {
 #pragma unroll 1
-      for (int source = lane_index(); source - lane_index() < ranks; source += kWarpSize) {
-        const int end = earlier + inclusive_sum(source < ranks ? max(arrivals.entries[source], 0) : 0);
-        starts[source + 1] = end;
-        earlier = __shfl_sync(kAllLanes, end, kWarpSize - 1);
-      }
-    }
+    for (int source = threadIdx.x; source <= ranks; source += blockDim.x) starts[source] = 0;
     __syncthreads();
   }
 
-  __device__ __forceinline__ int source_of(int index, int ranks) const {
-    int source = 0;
+  __device__ __forceinline__ void add(int source, uint32_t entries, int ranks) {
 #pragma unroll 1
-    for (int first = 0; first < ranks; first += kWarpSize)
-      source += __popc(__ballot_sync(kAllLanes, starts[first + lane_index() + 1] <= index));
-    return source;
+    for (int later = source + 1 + lane_index(); later <= ranks; later += kWarpSize)
+      atomicAdd(&starts[later], entries);
+  }
+
+  // False for a masked source too, whose inbox must not be read.
+  __device__ __forceinline__ bool has(int source) const { return starts[source + 1] != starts[source]; }
+
+  __device__ __forceinline__ int source_of(uint32_t index, int ranks) const {
+    int ended = 0;
+#pragma unroll 1
+    for (int source = lane_index(); source < ranks; source += kWarpSize) ended += starts[source + 1] <= index;
+    return __reduce_add_sync(kAllLanes, ended);
   }
 };
 
-__device__ __forceinline__ int rows_from(const Window& window, Epoch epoch, const Arrivals& arrivals,
-                                         int source, int local_expert) {
-  return arrivals.has(source) ? reinterpret_cast<const int*>(window.inbox(epoch, source))[local_expert] : 0;
+__device__ __forceinline__ uint32_t rows_from(const Window& window, int slot, const EntryList& list,
+                                              int source, uint32_t local_expert) {
+  return list.has(source) ? advance<uint32_t>(window.base, window.inbox(slot, source))[local_expert] : 0;
 }
 
 template <typename Vector>
-__device__ __forceinline__ void deliver(const DispatchRecv& params, Epoch epoch, const Arrivals& arrivals,
-                                        const EntryList& list, int item) {
+__device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, const EntryList& list,
+                                        int item) {
   const Window& window = params.window;
   const Shape& shape = params.shape;
-  const int index = params.split.pieces.quotient(item);
-  const int piece = params.split.pieces.remainder(item);
-  const int source = list.source_of(index, window.ranks);
-  const char* inbox = window.inbox(epoch, source);
-  const Entry entry =
-      reinterpret_cast<const Entry*>(inbox + shape.entries_offset)[index - list.starts[source]];
+  const uint32_t index = params.split.pieces.quotient(item);
+  const uint32_t piece = params.split.pieces.remainder(item);
+  const uint32_t source = list.source_of(index, window.ranks);
+  const Lines inbox = window.inbox(slot, source);
+  const Entry entry = advance<Entry>(window.base, inbox + shape.entries_offset)[index - list.starts[source]];
 
-  const char* row = inbox + shape.rows_offset + int64_t{entry.token} * shape.row_bytes;
-  const RowPiece<Vector> values(row, params.split, piece);
+  uint32_t earlier_rows =
+      lane_index() < source ? rows_from(window, slot, list, lane_index(), entry.local_expert()) : 0;
+  const char* row = advance(window.base, inbox + shape.rows_offset + entry.token() * shape.row_size);
+  RowPiece<Vector> values;
+  values.load(row, params.split, piece);
   // A piece is at most 4,096 values, so one scale per lane covers the row.
-  const int scale = piece * kWarpSize + lane_index();
+  const uint32_t scale = piece * kWarpSize + lane_index();
   const bool has_scale = scale < shape.scale_words;
   const uint32_t scale_word =
       has_scale ? reinterpret_cast<const uint32_t*>(row + shape.scales_offset)[scale] : 0;
-  int earlier_rows = 0;
 #pragma unroll 1
-  for (int earlier = lane_index(); earlier < source; earlier += kWarpSize)
-    earlier_rows += rows_from(window, epoch, arrivals, earlier, entry.local_expert);
-  const int expert_row = __reduce_add_sync(kAllLanes, earlier_rows) + entry.place;
+  for (int earlier = kWarpSize + lane_index(); earlier < source; earlier += kWarpSize)
+    earlier_rows += rows_from(window, slot, list, earlier, entry.local_expert());
+  const uint32_t expert_row = __reduce_add_sync(kAllLanes, earlier_rows) + entry.place();
 
-  const int64_t output_row = int64_t{entry.local_expert} * shape.expert_rows + expert_row;
-  values.store(params.values + output_row * shape.value_bytes);
+  const uint32_t output_row = entry.local_expert() * shape.expert_rows + expert_row;
+  if (piece == 0 && lane_index() == 0) {
+    params.handle.sources[output_row] = entry.token();
+    params.handle.routes[index] = {entry.local_expert(), expert_row, source, entry.combine_row()};
+  }
+  values.store(params.values + uint64_t{output_row} * shape.value_bytes);
   if (has_scale)
     params
-        .scales[(int64_t{entry.local_expert} * shape.scale_words + scale) * shape.expert_rows + expert_row] =
+        .scales[uint64_t{entry.local_expert() * shape.scale_words + scale} * shape.expert_rows + expert_row] =
         scale_word;
-  if (piece == 0 && lane_index() == 0) {
-    params.handle.sources[output_row] = entry.token;
-    params.handle.routes[index] = {entry.local_expert, expert_row, source,
-                                   entry.token * entry.topk + entry.k};
-  }
 }
 
-__device__ __forceinline__ void write_counts(const DispatchRecv& params, Epoch epoch,
-                                             const Arrivals& arrivals, int local_expert) {
+__device__ __forceinline__ void write_counts(const DispatchRecv& params, int slot, const EntryList& list,
+                                             int local_expert) {
   const Window& window = params.window;
   int total = 0;
 #pragma unroll 1
   for (int source = lane_index(); source - lane_index() < window.ranks; source += kWarpSize) {
     const bool exists = source < window.ranks;
-    const int rows = exists ? rows_from(window, epoch, arrivals, source, local_expert) : 0;
+    const int rows = exists ? rows_from(window, slot, list, source, local_expert) : 0;
     const int end = total + inclusive_sum(rows);
     if (exists) params.handle.ranges[local_expert * window.ranks + source] = int64_t{end - rows} << 32 | rows;
     total = __shfl_sync(kAllLanes, end, kWarpSize - 1);
@@ -91,35 +91,49 @@ __device__ __forceinline__ void write_counts(const DispatchRecv& params, Epoch e
   params.cumulative_counts.add(local_expert, total);
 }
 
+// The counts and first entries of both slots, which attention has probably pushed out of the cache.
+__device__ __forceinline__ void prefetch_routing(const Window& window) {
+  if (warp_index() == warps_per_block() - 1 && blockIdx.x < kSlots * window.ranks &&
+      lane_index() < window.inbox_size)
+    ptx::prefetch(advance(window.base, window.inbox(0, blockIdx.x) + lane_index()));
+}
+
 template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_constant__ DispatchRecv params) {
-  __shared__ Arrivals arrivals;
   __shared__ EntryList list;
+  const Window& window = params.window;
+  list.clear(window.ranks);
+  prefetch_routing(window);
   ptx::follow_previous_kernel();
-  const Epoch epoch = *params.handle.epoch;
-  open_receive<kDispatch>(params.window, epoch, {params.shape.signature}, params.waited_ns, arrivals);
-  list.build(arrivals, params.window.ranks);
+  const Epoch epoch = load_epoch(params.handle.epoch);
+  watch_peers<kDispatch>(window, epoch, {params.shape.signature}, params.waited_ns,
+                         [&](int peer, bool present, const Header& header) {
+                           if (present) list.add(peer, header.detail, window.ranks);
+                         });
+  const Deal deal(gridDim.x);
+  __syncthreads();
 
-  const Deal deal;
-  const int entries = list.starts[params.window.ranks];
+  const uint32_t entries = list.starts[window.ranks];
 #pragma unroll 1
   for (int item = deal.first; item < entries * params.split.pieces.value; item += deal.step)
-    deliver<Vector>(params, epoch, arrivals, list, item);
+    deliver<Vector>(params, slot_of(epoch), list, item);
 
   // From the far end of the deal, where warps have the least to copy.
   const int from_end = deal.step - 1 - deal.first;
 #pragma unroll 1
   for (int expert = from_end; expert < params.shape.local_experts; expert += deal.step)
-    write_counts(params, epoch, arrivals, expert);
-  if (from_end == 0 && lane_index() == 0) *params.handle.route_count = entries;
+    write_counts(params, slot_of(epoch), list, expert);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *params.handle.route_count = entries;
+  mark_drained<kDispatch>(window, epoch);
 }
 
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes) {
   // FP8 rows of the output are only 8-byte aligned where hidden is an odd multiple of 8.
   const bool wide = params.shape.value_bytes % sizeof(uint4) == 0;
   params.split = RowSplit(params.shape.value_bytes / (wide ? sizeof(uint4) : sizeof(uint2)));
-  const Grid grid = Grid::for_items(std::max(expected_routes * params.split.pieces.value, launcher.max_sms),
-                                    launcher.max_sms, std::max(kMinCopyWarps, params.window.ranks));
+  Grid grid(expected_routes * params.split.pieces.value, launcher.max_sms, 1);
+  grid.blocks = launcher.max_sms;  // Peers may have far more tokens than this rank.
+  grid.widen_to(std::max(kMinCopyWarps, params.window.ranks));
   launcher.launch(wide ? dispatch_recv<uint4> : dispatch_recv<uint2>, grid, params);
 }
 

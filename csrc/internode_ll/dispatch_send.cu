@@ -8,60 +8,68 @@ template <typename Chunk>
 __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& send) {
   const Window& window = params.window;
   const Shape& shape = params.shape;
-  const Deal deal(blockIdx.x - 1, gridDim.x - 1);
+  const Deal deal(gridDim.x - 1);
   const int items = params.tokens * params.chunks.value;
 
   Chunk chunk;
-  int64_t id;
-  const auto load = [&](int item) {
+  int peer;  // Lane k holds the rank of choice k, or -1.
+  const auto prepare = [&](int item) {
     if (item >= items) return;
-    const int token = params.chunks.quotient(item);
-    chunk.load(params.x + token * params.token_stride, params.chunks.remainder(item), shape.hidden);
-    id = lane_index() < shape.topk.value ? params.ids[token * shape.topk.value + lane_index()] : -1;
+    const uint32_t token = params.chunks.quotient(item);
+    chunk.load(params.x + uint64_t{token} * params.token_stride, params.chunks.remainder(item), shape.hidden);
+    const int k = min(lane_index(), shape.topk.value - 1);
+    const int expert = params.ids.narrow(params.ids.load(token * shape.topk.value + k));
+    peer = shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1;
+    chunk.encode(shape.format, shape.hidden);
   };
 
-  load(deal.first);
-  open_send<kDispatch>(window, send);
-  char* const rows = window.inbox(send.epoch, window.rank) + shape.rows_offset;
+  ptx::follow_previous_kernel();
+  prepare(deal.first);
+  gather_credits<kDispatch>(window, send);
+  open_send<kDispatch>(window);
+  const Lines rows = window.inbox(slot_of(send.epoch), window.rank) + shape.rows_offset;
 
 #pragma unroll 1
-  for (int item = deal.first; item < items; item += deal.step) {
-    const int peer = shape.experts.contains(id) ? shape.experts.home(static_cast<int>(id)).rank : -1;
-    const bool first_for_peer = (__match_any_sync(kAllLanes, peer) & lanes_below()) == 0;
-    unsigned targets = __ballot_sync(kAllLanes, first_for_peer && peer >= 0 && send.live[peer]);
-    chunk.encode(shape.format, shape.hidden);
-    char* const row = rows + int64_t{params.chunks.quotient(item)} * shape.row_bytes;
-    for (; targets; targets &= targets - 1) {
-      const int target = __shfl_sync(kAllLanes, peer, __ffs(targets) - 1);
-      chunk.store(on_peer(window, target, row), shape.hidden, shape.scales_offset);
+  for (int item = deal.first; item < items; prepare(item += deal.step)) {
+    const Lines row = rows + params.chunks.quotient(item) * shape.row_size;
+    chunk.aim(advance(window.base, row), shape.hidden, shape.scales_offset);
+#pragma unroll 1
+    for (int first = 0; first < window.ranks; first += kWarpSize) {
+      const unsigned offset = peer - first;
+      unsigned targets = __reduce_or_sync(kAllLanes, offset < kWarpSize ? 1u << offset : 0);
+      targets &= send.live_peers[first / kWarpSize];
+#pragma unroll 4
+      while (targets) {
+        const int highest = kWarpSize - 1 - __clz(targets);
+        targets ^= 1u << highest;
+        chunk.store(protocol_of(window).link, first + highest);
+      }
     }
-    load(item + deal.step);
   }
 }
 
 template <typename Chunk>
 __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_send(const __grid_constant__ DispatchSend params) {
   __shared__ Send send;
-  ptx::follow_previous_kernel();
-  if (blockIdx.x == 0) {
+  if (blockIdx.x == gridDim.x - 1) {
     send_routing(params, send);
   } else {
     send_tokens<Chunk>(params, send);
   }
-  close_send<kDispatch>(params.window, params.stamps, send);
+  close_send<kDispatch>(params.window, send, gridDim.x);
 }
 
 void launch_dispatch_send(const Launcher& launcher, DispatchSend params) {
   const Shape& shape = params.shape;
   params.chunks = Divisor(ceil_div(shape.hidden, kChunkValues));
-  const int tile_ids = std::min(params.tokens, Tally::kTileTokens) * shape.topk.value;
-  const int routing_warps =
-      ceil_div(std::max({tile_ids, shape.experts.count, params.window.ranks}), kWarpSize);
+  const int peer_warps = ceil_div(params.window.ranks, kWarpSize);
   const int max_token_blocks = std::min(launcher.max_sms, kStamps) - 1;
-  Grid grid = Grid::for_items(params.tokens * params.chunks.value, max_token_blocks, routing_warps);
+  Grid grid(params.tokens * params.chunks.value, max_token_blocks, peer_warps);
+  const int tile_ids = std::min(params.tokens, Tally::kTileTokens) * shape.topk.value;
+  grid.widen_to(peer_warps +
+                std::max(ceil_div(tile_ids, kWarpSize), 1 + ceil_div(shape.experts.count, kWarpSize)));
   grid.blocks += 1;
   grid.shared_bytes = shape.experts.count * Tally::kBytesPerExpert;
-  params.stamps = StampSplit(grid.blocks);
   launcher.launch(shape.format == Format::kBf16 ? dispatch_send<Bf16Chunk> : dispatch_send<Fp8Chunk>, grid,
                   params);
 }

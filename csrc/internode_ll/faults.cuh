@@ -20,17 +20,18 @@ __device__ __forceinline__ void publish(const Window& window, volatile Fault& ta
 
 // Later kernels neither wait for a masked peer nor write to it, so a graph pays for one timeout only.
 __device__ __forceinline__ void mask_peer(const Window& window, int peer, const Fault& fault) {
-  ptx::store_relaxed(&window.state->masked[peer], 1);
+  for (int kind = 0; kind < kKinds; ++kind)
+    ptx::store_relaxed(&window.mailboxes[mailbox_index(peer, kind)].masked, 1);
   publish(window, window.report->peers[peer], fault);
 }
 
-__device__ __forceinline__ bool is_masked(const Window& window, int peer) {
-  return ptx::load_between_blocks(&window.state->masked[peer]);
+__device__ __forceinline__ bool is_masked(const Window& window, Kind kind, int peer) {
+  return ptx::load_between_blocks(&window.mailboxes[mailbox_index(peer, kind)].masked);
 }
 
 __device__ __forceinline__ void report_bad_id(const Window& window, Phase phase, Epoch epoch, int token,
                                               int64_t id) {
-  if (atomicExch(&window.state->bad_id_claimed, 1) == 0)
+  if (atomicExch(&window.state().bad_id_claimed, 1) == 0)
     publish(window, window.report->bad_id, {Cause::kBadId, phase, epoch, token, id});
 }
 

@@ -11,16 +11,20 @@ __device__ __forceinline__ Protocol<PeerLink> protocol_of(const Window& window) 
   return {{window.rank, window.rank_stride}, window.mailboxes};
 }
 
-template <typename T>
-__device__ __forceinline__ T* on_peer(const Window& window, int peer, T* ours) {
-  return protocol_of(window).link.on(peer, ours);
+template <typename T = char>
+__device__ __forceinline__ T* on_peer(const Window& window, int peer, Lines place) {
+  return protocol_of(window).link.on(peer, advance<T>(window.base, place));
 }
 
-// In shared memory.
+// In shared memory. Thread p of a send's block deals with peer p, so a block has at least that many.
 struct Send {
   Epoch epoch;
+  uint32_t live_peers[kMaxRanks / kWarpSize];
   EpochPerSlot drained[kKinds];
-  bool live[kMaxRanks];
+
+  __device__ __forceinline__ bool is_live(unsigned peer) const {
+    return live_peers[peer / kWarpSize] >> peer % kWarpSize & 1;
+  }
 };
 
 template <Kind kKind>
@@ -28,7 +32,7 @@ __device__ __forceinline__ bool wait_for_credit(const Window& window, int peer, 
   const auto protocol = protocol_of(window);
   // The peer may be waiting for ours in the same way.
   protocol.link.release();
-  protocol.return_credits(peer, window.state->drained);
+  protocol.return_credits(peer, window.state().drained);
   for (Patience patience; patience.pause(window);)
     if (protocol.has_credit(kKind, peer, epoch)) return true;
   constexpr Phase kPhase = kKind == kDispatch ? Phase::kDispatchSend : Phase::kCombineSend;
@@ -36,97 +40,103 @@ __device__ __forceinline__ bool wait_for_credit(const Window& window, int peer, 
   return false;
 }
 
-// Learns the call's epoch, and returns when its slot is free on every live peer.
+// The block's first threads learn the call's epoch, and wait until its slot is free on every live peer.
 template <Kind kKind>
-__device__ __forceinline__ void open_send(const Window& window, Send& send) {
-#pragma unroll 1
-  for (int peer = threadIdx.x; peer < window.ranks; peer += blockDim.x) {
-    const Epoch epoch = epoch_of_send(ptx::load_between_blocks(&window.state->send_counters[kKind]));
-    const EpochPerSlot dispatches = window.state->drained[kDispatch];
-    const EpochPerSlot combines = window.state->drained[kCombine];
-    bool live = !is_masked(window, peer);
+__device__ __forceinline__ void gather_credits(const Window& window, Send& send) {
+  LocalState& state = window.state();
+  if (warp_index() * kWarpSize < window.ranks) {
+    const int peer = min(static_cast<int>(threadIdx.x), window.ranks - 1);
+    const Epoch epoch = epoch_of_send(ptx::load_between_blocks(&state.send_counters[kKind]));
+    const EpochPerSlot drained = state.drained[threadIdx.x % kKinds];
+    bool live = !is_masked(window, kKind, peer) & (peer == threadIdx.x);
     const bool ready = protocol_of(window).has_credit(kKind, peer, epoch);
     if (LL_EP_UNLIKELY(live && !ready)) live = wait_for_credit<kKind>(window, peer, epoch);
-    send.live[peer] = live;
-    if (peer == 0) {
-      send.epoch = epoch;
-      send.drained[kDispatch] = dispatches;
-      send.drained[kCombine] = combines;
-    }
+    const uint32_t live_peers = __ballot_sync(kAllLanes, live);
+    if (lane_index() == 0) send.live_peers[warp_index()] = live_peers;
+    if (threadIdx.x == 0) send.epoch = epoch;
+    if (threadIdx.x < kKinds) send.drained[threadIdx.x] = drained;
   }
-  __syncthreads();
 }
 
-// Tells every live peer that this block's payload is complete. The same fence returns the credits
-// for all that earlier kernels drained, so a receive needs neither a fence nor a last block.
+// Follows gather_credits(). From here on, the whole block may read `Send` and write to live peers.
 template <Kind kKind>
-__device__ __forceinline__ void close_send(const Window& window, const StampSplit& split, const Send& send) {
-  const StampRange range(blockIdx.x, split.blocks);
-  if (threadIdx.x == 0)
-    atomicAdd(reinterpret_cast<unsigned long long*>(&window.state->send_counters[kKind]), range.share());
+__device__ __forceinline__ void open_send(const Window& window) {
   __syncthreads();
-  if (warp_index() != 0) return;
+  if (threadIdx.x == 0)
+    ptx::add_between_blocks(&window.state().send_counters[kKind], share_of_counter(blockIdx.x, gridDim.x));
+}
 
+// Tells every live peer that this block's payload is complete. Only the first `stamps` blocks call it.
+// The same fence returns the credits for all that earlier kernels drained, so a receive needs no fence.
+template <Kind kKind>
+__device__ __forceinline__ void close_send(const Window& window, const Send& send, int stamps) {
+  const int peer = threadIdx.x;
+  const bool signals = peer < window.ranks && send.is_live(peer);
+  const Epoch epoch = send.epoch;
+  __syncthreads();
+  if (!signals) return;
   const auto protocol = protocol_of(window);
   protocol.link.release();
-#pragma unroll 1
-  for (int i = lane_index(); i < window.ranks * split.widest_share.value; i += kWarpSize) {
-    const int peer = split.widest_share.quotient(i);
-    const int stamp = range.begin + split.widest_share.remainder(i);
-    if (stamp < range.end && send.live[peer]) protocol.post_stamp(kKind, peer, send.epoch, stamp);
-  }
-  if (blockIdx.x != gridDim.x - 1) return;
-#pragma unroll 1
-  for (int peer = lane_index(); peer < window.ranks; peer += kWarpSize)
-    if (send.live[peer]) protocol.return_credits(peer, send.drained);
+  protocol.post_stamp(kKind, peer, epoch, blockIdx.x);
+  if (blockIdx.x != 0) return;
+  protocol.refresh_stamp(kKind, peer, epoch, stamps);
+  protocol.return_credits(peer, send.drained);
 }
 
-// In shared memory.
-struct Arrivals {
-  static constexpr int kAbsent = -1;
-  int entries[kMaxRanks];
+// threadIdx.y is zero, which the compiler cannot know. Given one address for all lanes, it would move the
+// value to a uniform register, and so wait for it before it issues the loads that follow.
+__device__ __forceinline__ Epoch load_epoch(const Epoch* epoch) { return epoch[threadIdx.y]; }
 
-  __device__ __forceinline__ bool has(int peer) const { return entries[peer] != kAbsent; }
-};
-
-// Returns when the call has arrived from every peer, or that peer is masked. A warp watches a peer.
-// A combine's headers must match `expected` whole, a dispatch's in the signature.
+// The rest of watch_peers(), for a peer that is late or disagrees.
 template <Kind kKind>
-__device__ __forceinline__ void open_receive(const Window& window, Epoch epoch, Header expected,
-                                             Counters<int64_t> waited_ns, Arrivals& arrivals) {
-  static_assert(kStampGroups == kWarpSize);
-  constexpr Phase kPhase = kKind == kDispatch ? Phase::kDispatchReceive : Phase::kCombineReceive;
-  Patience patience;
-#pragma unroll 1
-  for (int peer = warp_index(); peer < window.ranks; peer += warps_per_block()) {
-    Header header;
-    const auto poll = [&] {
-      return __all_sync(kAllLanes, protocol_of(window).has_arrived(kKind, peer, epoch, lane_index(), header));
-    };
-    const bool masked = is_masked(window, peer);
-    bool arrived = poll();
-    const bool live = !__any_sync(kAllLanes, masked);
-    if (LL_EP_UNLIKELY(live && !arrived)) {
-      while (!arrived && __all_sync(kAllLanes, patience.pause(window))) arrived = poll();
-      if (blockIdx.x == 0 && lane_index() == 0) waited_ns.add(peer, patience.waited_ns());
-    }
-    if (lane_index() != 0) continue;
+__device__ __forceinline__ bool wait_for_peer(const Window& window, int peer, Epoch epoch, Header expected,
+                                              Counters<int64_t> waited_ns, Patience& patience,
+                                              Header& header) {
+  bool arrived, patient;
+  do {
+    patient = __all_sync(kAllLanes, patience.pause(window));
+    arrived =
+        __all_sync(kAllLanes, protocol_of(window).has_arrived(kKind, peer, epoch, lane_index(), header));
+  } while (!arrived && patient);
 
-    const bool same_shape = header.signature == expected.signature;
-    const bool sound = arrived && same_shape && (kKind == kDispatch || header.detail == expected.detail);
-    arrivals.entries[peer] = !(live && sound)     ? Arrivals::kAbsent
-                             : kKind == kDispatch ? static_cast<int>(header.detail)
-                                                  : 0;
-    if (LL_EP_UNLIKELY(live && !sound)) {
+  const bool same_shape = header.signature == expected.signature;
+  const bool sound = arrived && agrees<kKind>(header, expected);
+  if (lane_index() == 0) {
+    if (blockIdx.x == 0) waited_ns.add(peer, patience.waited_ns());
+    if (!sound) {
+      constexpr Phase kPhase = kKind == kDispatch ? Phase::kDispatchReceive : Phase::kCombineReceive;
       const Cause cause = !arrived ? Cause::kSilence : same_shape ? Cause::kOtherHandle : Cause::kOtherShape;
       const int64_t ours = same_shape ? expected.detail : expected.signature;
       const int64_t theirs = same_shape ? header.detail : header.signature;
       mask_peer(window, peer, {cause, kPhase, epoch, ours, theirs});
     }
   }
-  // Only a later kernel reads this, and by then the slot is drained.
-  if (blockIdx.x == 0 && threadIdx.x == 0) window.state->drained[kKind].word[slot_of(epoch)] = epoch;
-  __syncthreads();
+  return sound;
+}
+
+// Waits until the call has arrived from every peer, or that peer is masked. A warp watches a peer, and
+// then calls `on_verdict(peer, present, header)`. The caller follows it with a barrier.
+template <Kind kKind, typename OnVerdict>
+__device__ __forceinline__ void watch_peers(const Window& window, Epoch epoch, Header expected,
+                                            Counters<int64_t> waited_ns, OnVerdict on_verdict) {
+  static_assert(kStampGroups == kWarpSize);
+  Patience patience;
+#pragma unroll 1
+  for (int peer = uniform_warp_index(); peer < window.ranks; peer += warps_per_block()) {
+    Header header;
+    const bool masked = is_masked(window, kKind, peer);
+    const bool arrived = protocol_of(window).has_arrived(kKind, peer, epoch, lane_index(), header);
+    bool present = __all_sync(kAllLanes, arrived & !masked & agrees<kKind>(header, expected));
+    if (LL_EP_UNLIKELY(!present) && !__any_sync(kAllLanes, masked))
+      present = wait_for_peer<kKind>(window, peer, epoch, expected, waited_ns, patience, header);
+    on_verdict(peer, present, header);
+  }
+}
+
+// Only a later kernel reads this, and by then the slot is drained.
+template <Kind kKind>
+__device__ __forceinline__ void mark_drained(const Window& window, Epoch epoch) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) window.state().drained[kKind].word[slot_of(epoch)] = epoch;
 }
 
 }  // namespace ll_ep::internode_ll

@@ -10,26 +10,25 @@
 
 namespace ll_ep::internode_ll {
 
-// One rank's buffer. A peer's lies `rank_stride` bytes further for each rank.
+// One rank's buffer. Kernel parameters are fetched 64 bytes at a time, so the rarely used come last.
 struct Window {
+  char* base;
+  Mailbox* mailboxes;
   int rank;
   int ranks;
-  int64_t rank_stride;
-  LocalState* state;
-  Mailbox* mailboxes;
-  char* inboxes;
-  int64_t inbox_bytes;
-  char* combine_slots;
-  int64_t combine_slot_bytes;
+  int rank_stride;
+  Lines inboxes;
+  Lines inbox_size;
+  Lines combine_slots;
+  Lines combine_slot_size;
   Report* report;
   uint64_t timeout_ns;
 
-  LL_EP_PORTABLE char* inbox(Epoch epoch, int source) const {
-    return inboxes + (slot_of(epoch) * ranks + source) * inbox_bytes;
+  LL_EP_PORTABLE LocalState& state() const { return *reinterpret_cast<LocalState*>(base); }
+  LL_EP_PORTABLE Lines inbox(int slot, int source) const {
+    return inboxes + (slot * ranks + source) * inbox_size;
   }
-  LL_EP_PORTABLE char* combine_slot(Epoch epoch) const {
-    return combine_slots + slot_of(epoch) * combine_slot_bytes;
-  }
+  LL_EP_PORTABLE Lines combine_slot(int slot) const { return combine_slots + slot * combine_slot_size; }
 };
 
 // An inbox holds a count per local expert, then entries, then one row per token of the sender.
@@ -39,51 +38,73 @@ struct Shape {
   int hidden;
   Divisor topk;
   ExpertMap experts;
-  int local_experts;
-  int expert_rows;
-  int max_routes;
-  int entries_offset;
-  int rows_offset;
-  int row_bytes;
-  int value_bytes;
-  int scales_offset;
-  int scale_words;
-  int combine_row_bytes;
+  Lines entries_offset;
+  Lines rows_offset;
+  Lines row_size;
+  Lines combine_row_size;
+  uint32_t scales_offset;
+  uint32_t scale_words;
+  uint32_t value_bytes;
+  uint32_t local_experts;
+  uint32_t expert_rows;
+  uint32_t max_routes;
 };
 
 // Asks a rank to give a token to one of its experts.
 struct alignas(8) Entry {
-  uint16_t token;
-  uint16_t place;  // Among the sender's tokens for that expert.
-  uint16_t local_expert;
-  uint8_t k;
-  uint8_t topk;
+  uint32_t token_and_place;
+  uint32_t expert_and_choice;
+
+  // `place` counts among the sender's tokens for that expert.
+  LL_EP_PORTABLE static Entry of(uint32_t token, uint32_t place, uint32_t local_expert, uint32_t k,
+                                 uint32_t topk) {
+    return {token << 16 | place, local_expert << 16 | topk << 8 | k};
+  }
+  LL_EP_PORTABLE uint32_t token() const { return token_and_place >> 16; }
+  LL_EP_PORTABLE uint32_t place() const { return token_and_place & 0xffff; }
+  LL_EP_PORTABLE uint32_t local_expert() const { return expert_and_choice >> 16; }
+  LL_EP_PORTABLE uint32_t combine_row() const {
+    return token() * (expert_and_choice >> 8 & 0xff) + (expert_and_choice & 0xff);
+  }
 };
 
 // Where one row of the experts' output goes back to.
 struct alignas(16) Route {
-  int local_expert;
-  int expert_row;
-  int rank;
-  int combine_row;
+  uint32_t local_expert;
+  uint32_t expert_row;
+  uint32_t rank;
+  uint32_t combine_row;
 };
 
 // What a dispatch leaves on the device for its hook and for combine.
 struct Handle {
   Epoch* epoch;
-  int* route_count;
+  uint32_t* route_count;
   int16_t* sent_to;  // [tokens, topk]: the expert whose row will come back at this place, or -1.
   int64_t* ranges;   // DeepEP's layout_range.
   int* sources;      // DeepEP's src_info.
   Route* routes;
 };
 
-struct Ids {
-  const void* data;
-  bool wide;
+// An id as loaded. Looking at it waits for the load, so that is left until it is needed.
+struct RawId {
+  int low = -1;
+  int high = -1;
+};
 
-  LL_EP_PORTABLE int64_t operator[](int index) const {
-    return wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+// topk_idx, as int32 or int64.
+struct Ids {
+  static constexpr int kInvalid = -2;
+
+  const int* words;
+  uint32_t wide;
+
+  LL_EP_PORTABLE RawId load(uint32_t index) const {
+    return {words[index << wide], words[(index << wide) + wide]};
+  }
+  LL_EP_PORTABLE int narrow(RawId id) const { return wide && id.high != id.low >> 31 ? kInvalid : id.low; }
+  LL_EP_PORTABLE int64_t whole(RawId id) const {
+    return wide ? int64_t{id.high} * (int64_t{1} << 32) + static_cast<uint32_t>(id.low) : id.low;
   }
 };
 
@@ -98,28 +119,18 @@ struct Counters {
   }
 };
 
-// How the blocks of a send divide the stamps.
-struct StampSplit {
-  Divisor blocks;
-  Divisor widest_share;
-
-  StampSplit() = default;
-  explicit StampSplit(int block_count) : blocks(block_count), widest_share(ceil_div(kStamps, block_count)) {}
-};
-
 // In each struct, the launcher fills the fields that follow the blank line.
 
 struct DispatchSend {
   Window window;
   Shape shape;
   Handle handle;
-  const char* x;
-  int64_t token_stride;
+  const uint4* x;
+  uint32_t token_stride;  // In 16-byte vectors.
   Ids ids;
   int tokens;
 
   Divisor chunks;
-  StampSplit stamps;
 };
 
 struct DispatchRecv {
@@ -140,12 +151,13 @@ struct CombineSend {
   Shape shape;
   Handle handle;
   Epoch* epoch;
-  const char* x;
-  int64_t expert_stride;
-  int64_t row_stride;
+  const uint4* x;
+  uint32_t expert_stride;  // Strides count 16-byte vectors.
+  uint32_t row_stride;
 
   RowSplit split;
-  StampSplit stamps;
+
+  uint32_t max_combine_rows;
 };
 
 struct CombineRecv {

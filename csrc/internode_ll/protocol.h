@@ -11,7 +11,7 @@ enum Kind : int { kDispatch, kCombine };
 constexpr int kKinds = 2;
 constexpr int kSlots = 2;
 
-// A send's blocks share these stamps among them, so this is also the most blocks that it has.
+// One for each block of a send.
 constexpr int kStamps = 128;
 constexpr int kStampGroups = kStamps / Words<uint32_t>::kCount;
 
@@ -22,13 +22,20 @@ using EpochPerSlot = Words<Epoch>;
 struct Header {
   uint64_t signature;  // Of the call's shape: ranks must agree on it.
   uint32_t detail;     // Dispatch: the number of entries. Combine: which dispatch it answers.
+  int stamps;          // How many blocks write payload, and so a stamp.
 };
+
+template <Kind kKind>
+LL_EP_PORTABLE bool agrees(const Header& theirs, const Header& ours) {
+  return (theirs.signature == ours.signature) & (kKind == kDispatch || theirs.detail == ours.detail);
+}
 
 // What one peer tells this rank about one kind. Only that peer writes it, and nobody clears it.
 struct alignas(128) Mailbox {
   Words<uint32_t> stamps[kStampGroups];
   Words<uint64_t> headers[kSlots];
   EpochPerSlot credits;
+  uint32_t masked;  // Written by this rank. It lies here to be fetched with the words above.
 };
 
 // Words that only this rank's kernels touch.
@@ -36,30 +43,25 @@ struct LocalState {
   alignas(128) uint64_t send_counters[kKinds];
   alignas(128) EpochPerSlot drained[kKinds];
   uint32_t bad_id_claimed;
-  uint32_t masked[kMaxRanks];
+
+  alignas(128) uint32_t zeros[4 * kWarpSize];  // Read in place of a row that is absent.
 };
 
+LL_EP_PORTABLE int mailbox_index(int writer, int kind) { return writer * kKinds + kind; }
 LL_EP_PORTABLE int slot_of(Epoch epoch) { return static_cast<int>(epoch % kSlots); }
 
 // The blocks of one send add shares that sum to kStamps, each after it has read the counter. So the
 // epoch moves on only when all have seen it, and none has to wait for another.
 LL_EP_PORTABLE Epoch epoch_of_send(uint64_t counter) { return counter / kStamps + 1; }
 
-struct StampRange {
-  int begin;
-  int end;
-
-  LL_EP_PORTABLE StampRange(int block, const Divisor& blocks)
-      : begin(blocks.quotient(block * kStamps)), end(blocks.quotient((block + 1) * kStamps)) {}
-  LL_EP_PORTABLE int share() const { return end - begin; }
-};
+LL_EP_PORTABLE int share_of_counter(int block, int blocks) { return block == 0 ? kStamps - (blocks - 1) : 1; }
 
 template <typename Link>
 struct Protocol {
   Link link;
   Mailbox* mailboxes;
 
-  LL_EP_PORTABLE Mailbox& from(int writer, int kind) const { return mailboxes[writer * kKinds + kind]; }
+  LL_EP_PORTABLE Mailbox& from(int writer, int kind) const { return mailboxes[mailbox_index(writer, kind)]; }
 
   // Whether `peer` has drained the call that last used this epoch's slot.
   // The acquire's partner is the release before return_credits().
@@ -76,7 +78,8 @@ struct Protocol {
 
   // Needs the credit. Each word carries the epoch, so a receiver can read it together with the stamps.
   LL_EP_PORTABLE void post_header(Kind kind, int peer, Epoch epoch, Header header) const {
-    const Words<uint64_t> words{{tag(epoch) | header.signature, tag(epoch) | header.detail}};
+    const Words<uint64_t> words{
+        {tag(epoch) | header.signature, tag(epoch) | uint64_t(header.stamps) << 32 | header.detail}};
     link.signal(peer, &from(link.rank, kind).headers[slot_of(epoch)], words);
   }
 
@@ -84,6 +87,13 @@ struct Protocol {
   LL_EP_PORTABLE void post_stamp(Kind kind, int peer, Epoch epoch, int stamp) const {
     uint32_t* stamps = reinterpret_cast<uint32_t*>(from(link.rank, kind).stamps);
     link.signal(peer, stamps + stamp, static_cast<uint32_t>(epoch));
+  }
+
+  // Stamps keep 32 bits of the epoch. Each send rewrites one that it has no block for, in rotation, so
+  // that none grows old enough to wrap. Follows a release().
+  LL_EP_PORTABLE void refresh_stamp(Kind kind, int peer, Epoch epoch, int stamps) const {
+    const int stamp = static_cast<int>(epoch % kStamps);
+    if (stamp >= stamps) post_stamp(kind, peer, epoch, stamp);
   }
 
   // The call has arrived from `peer` once this has held for every group of stamps.
@@ -97,11 +107,12 @@ struct Protocol {
 
     const uint64_t signature = (slot_of(epoch) ? odd.word[0] : even.word[0]) ^ tag(epoch);
     const uint64_t detail = (slot_of(epoch) ? odd.word[1] : even.word[1]) ^ tag(epoch);
-    header = {signature, static_cast<uint32_t>(detail)};
+    header = {signature, static_cast<uint32_t>(detail), static_cast<int>(detail >> 32)};
     bool arrived = (signature | detail) >> kTagShift == 0;
-    // Every send rewrites every stamp, so they stay within two of the epoch and may wrap.
-    for (const uint32_t stamp : stamps.word)
-      arrived &= static_cast<int32_t>(stamp - static_cast<uint32_t>(epoch)) >= 0;
+    for (int i = 0; i < Words<uint32_t>::kCount; ++i) {
+      const bool unused = group * Words<uint32_t>::kCount + i >= header.stamps;
+      arrived &= unused | (static_cast<int32_t>(stamps.word[i] - static_cast<uint32_t>(epoch)) >= 0);
+    }
     return arrived;
   }
 

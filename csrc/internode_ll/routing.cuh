@@ -44,58 +44,52 @@ class Tally {
   int* earlier_;
 };
 
-// The order of a peer's entries is free, since each names its own place.
-__device__ __forceinline__ int claim_entry(int* entry_counts, int peer, unsigned claiming_lanes) {
-  const unsigned same_peer = __match_any_sync(claiming_lanes, peer);
-  const int ahead = __popc(same_peer & lanes_below());
-  const int first = ahead == 0 ? atomicAdd(&entry_counts[peer], __popc(same_peer)) : 0;
-  return __shfl_sync(claiming_lanes, first, __ffs(same_peer) - 1) + ahead;
-}
-
+// Ids are dealt from the block's last thread down, and experts from its second warp up, so that they
+// fall to different warps where there are few.
 __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& send) {
   extern __shared__ uint4 tally_memory[];
-  __shared__ int entry_counts[kMaxRanks];
+  __shared__ uint32_t entry_counts[kMaxRanks];
   const Window& window = params.window;
   const Shape& shape = params.shape;
   const int topk = shape.topk.value;
   const int tile_tokens = min(Tally::kTileTokens, shape.topk.quotient(blockDim.x));
-  const int tile_token = shape.topk.quotient(threadIdx.x);
-  const int k = shape.topk.remainder(threadIdx.x);
+  const int from_last = blockDim.x - 1 - threadIdx.x;
+  const int tile_token = shape.topk.quotient(from_last);
+  const int k = shape.topk.remainder(from_last);
   const auto is_mine = [&](int token) { return tile_token < tile_tokens && token < params.tokens; };
-  const auto load_id = [&](int token) { return is_mine(token) ? params.ids[token * topk + k] : -1; };
+  const auto load_id = [&](int token) {
+    return is_mine(token) ? params.ids.load(token * topk + k) : RawId{};
+  };
 
-  int64_t next_id = load_id(tile_token);
+  ptx::follow_previous_kernel();
+  RawId raw_id = load_id(tile_token);
   Tally tally(tally_memory, shape.experts.count);
 #pragma unroll 1
-  for (int expert = threadIdx.x; expert < shape.experts.count; expert += blockDim.x)
+  for (int expert = from_last; expert < shape.experts.count; expert += blockDim.x)
     tally.start_tile(expert, 0);
-#pragma unroll 1
-  for (int peer = threadIdx.x; peer < window.ranks; peer += blockDim.x) entry_counts[peer] = 0;
-  open_send<kDispatch>(window, send);
-  char* const inbox = window.inbox(send.epoch, window.rank);
+  if (threadIdx.x < window.ranks) entry_counts[threadIdx.x] = 0;
+  gather_credits<kDispatch>(window, send);
+  open_send<kDispatch>(window);
+  const Lines inbox = window.inbox(slot_of(send.epoch), window.rank);
 
   for (int tile = 0;; tile += tile_tokens) {
     const int token = tile + tile_token;
-    const int64_t id = next_id;
-    next_id = load_id(token + tile_tokens);
-    const bool valid = shape.experts.contains(id);
-    if (LL_EP_UNLIKELY(!valid && id != -1))
-      report_bad_id(window, Phase::kDispatchSend, send.epoch, token, id);
-    const int expert = static_cast<int>(id);
+    const int expert = params.ids.narrow(raw_id);
+    const bool valid = shape.experts.contains(expert);
+    if (LL_EP_UNLIKELY(!valid && expert != -1))
+      report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(raw_id));
+    const int peer = shape.experts.rank_of(valid ? expert : 0);
     const bool delivers = valid && tally.choose(expert, tile_token);
-    if (is_mine(token)) params.handle.sent_to[token * topk + k] = delivers ? expert : -1;
-
-    const unsigned delivering_lanes = __ballot_sync(kAllLanes, delivers);
-    const ExpertHome home = shape.experts.home(delivers ? expert : 0);
-    const int position = delivers ? claim_entry(entry_counts, home.rank, delivering_lanes) : 0;
+    // The order of a peer's entries is free, since each names its own place.
+    const uint32_t position = delivers ? atomicAdd(&entry_counts[peer], 1) : 0;
     __syncthreads();
-    if (delivers && send.live[home.rank]) {
-      Entry* entries = reinterpret_cast<Entry*>(on_peer(window, home.rank, inbox) + shape.entries_offset);
-      entries[position] = {
-          static_cast<uint16_t>(token), static_cast<uint16_t>(tally.count_before(expert, tile_token)),
-          static_cast<uint16_t>(home.local_expert), static_cast<uint8_t>(k), static_cast<uint8_t>(topk)};
+    if (delivers && send.is_live(peer)) {
+      on_peer<Entry>(window, peer, inbox + shape.entries_offset)[position] = Entry::of(
+          token, tally.count_before(expert, tile_token), expert - shape.experts.first_of(peer), k, topk);
     }
+    if (is_mine(token)) params.handle.sent_to[token * topk + k] = delivers ? expert : -1;
     if (tile + tile_tokens >= params.tokens) break;
+    raw_id = load_id(token + tile_tokens);
     __syncthreads();
 #pragma unroll 1
     for (int each = threadIdx.x; each < shape.experts.count; each += blockDim.x)
@@ -103,18 +97,19 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     __syncthreads();
   }
 
-#pragma unroll 1
-  for (int expert = threadIdx.x; expert < shape.experts.count; expert += blockDim.x) {
-    const ExpertHome home = shape.experts.home(expert);
-    if (send.live[home.rank])
-      reinterpret_cast<int*>(on_peer(window, home.rank, inbox))[home.local_expert] = tally.count(expert);
-  }
-#pragma unroll 1
-  for (int peer = threadIdx.x; peer < window.ranks; peer += blockDim.x) {
-    const Header header{shape.signature, static_cast<uint32_t>(entry_counts[peer])};
-    if (send.live[peer]) protocol_of(window).post_header(kDispatch, peer, send.epoch, header);
+  if (threadIdx.x < window.ranks && send.is_live(threadIdx.x)) {
+    const Header header{shape.signature, entry_counts[threadIdx.x], static_cast<int>(gridDim.x)};
+    protocol_of(window).post_header(kDispatch, threadIdx.x, send.epoch, header);
   }
   if (threadIdx.x == 0) *params.handle.epoch = send.epoch;
+  // The first warp has just had the headers to post.
+  const int after_first_warp = threadIdx.x - kWarpSize + (warp_index() == 0 ? blockDim.x : 0);
+#pragma unroll 1
+  for (int expert = after_first_warp; expert < shape.experts.count; expert += blockDim.x) {
+    const int peer = shape.experts.rank_of(expert);
+    if (send.is_live(peer))
+      on_peer<int>(window, peer, inbox)[expert - shape.experts.first_of(peer)] = tally.count(expert);
+  }
 }
 
 }  // namespace ll_ep::internode_ll

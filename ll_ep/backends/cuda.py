@@ -94,7 +94,7 @@ class CudaBackend(Backend):
             handle,
             tokens,
             x.data_ptr(),
-            token_stride * BF16_BYTES,
+            token_stride,
             ids.data_ptr(),
             ids.dtype is torch.int64,
         )
@@ -137,8 +137,8 @@ class CudaBackend(Backend):
             routing.tokens,
             epoch.data_ptr(),
             x.data_ptr(),
-            expert_stride * BF16_BYTES,
-            row_stride * BF16_BYTES,
+            expert_stride,
+            row_stride,
         )
 
         def receive() -> None:
