@@ -6,7 +6,7 @@ import transformers
 
 import ll_ep
 from ll_ep import cli
-from ll_ep.demo import TOLERANCE
+from ll_ep.demo import LEAST_TOLERANCE, ROUNDING_MARGIN
 from ll_ep.demo.decoding import decode_and_compare
 
 from .ranks import on_ranks
@@ -24,7 +24,7 @@ def test_the_default_model_agrees(device, backend, capsys):
 
 
 @on_ranks(8, only=["cpu"])
-def test_the_comparison_notices_rows_sent_to_the_wrong_experts(rank):
+def test_the_comparison_notices_weights_on_the_wrong_experts(rank):
     combine = ll_ep.Buffer.low_latency_combine
 
     def with_weights_swapped(buffer, rows, ids, weights, handle):
@@ -33,7 +33,7 @@ def test_the_comparison_notices_rows_sent_to_the_wrong_experts(rank):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ll_ep.Buffer, "low_latency_combine", with_weights_swapped)
         outcome = decode_and_compare(None, [[1, 2, index] for index in range(8)], 2, rank.device)
-    assert outcome.error > 2 * TOLERANCE
+    assert outcome.error > max(LEAST_TOLERANCE, ROUNDING_MARGIN * outcome.rounding)
 
 
 def test_a_model_with_no_experts_is_refused(tmp_path, capsys):

@@ -15,9 +15,10 @@ from .decoding import Outcome, decode_and_compare
 from .models import Conversation, load_model
 from .sharding import find_experts
 
-# BF16 rounds to 2^-8. Sums taken in another order add that up over the layers, and now and then tip a
-# router's near tie. A row that reaches the wrong expert costs many times more.
-TOLERANCE = 0.05
+# Rounding adds up over the layers, and now and then tips a router's near tie. How much it comes to
+# depends on the model, so it is measured. A short run may happen to see little of it.
+ROUNDING_MARGIN = 2
+LEAST_TOLERANCE = 0.05
 
 
 def run_demo(name: str | None, prompt: str | None, ranks: int, steps: int, device_type: str | None) -> int:
@@ -48,11 +49,12 @@ def run_demo(name: str | None, prompt: str | None, ranks: int, steps: int, devic
     if 0 < gpus < ranks:
         print("The ranks take turns on a shared GPU, so that time means little.")
     error = float(torch.tensor([outcome.error for outcome in outcomes]).max())  # Unlike max(), keeps a NaN.
-    agrees = error < TOLERANCE
+    rounding = max(outcome.rounding for outcome in outcomes)
+    agrees = error < max(ROUNDING_MARGIN * rounding, LEAST_TOLERANCE)
     same_choices = sum(outcome.same_choices for outcome in outcomes)
     print(
-        f"logits {'agree with' if agrees else 'DIFFER from'} the unsharded model: relative error {error:.4f} "
-        f"(limit {TOLERANCE}), same top token in {same_choices} of {ranks * steps} steps"
+        f"logits {'agree with' if agrees else 'DIFFER from'} the unsharded model: error {error:.3f}, "
+        f"where BF16 rounding alone gives {rounding:.3f}; same top token in {same_choices} of {ranks * steps}"
     )
     return 0 if agrees else 1
 

@@ -21,6 +21,7 @@ class Outcome:
     tokens: list[int]
     step_seconds: list[float]
     error: float  # Of the logits, relative to the unsharded model's.
+    rounding: float  # The same between two ways to run the unsharded model, which differ only in rounding.
     same_choices: int
 
 
@@ -58,7 +59,10 @@ def decode_and_compare(
     buffer.destroy()
     del model
 
-    choices, expected, _ = decode(load_model(name).to(device), prompt, steps, forced=tokens)
-    error = float((logits - expected).norm() / expected.norm())
+    whole = load_model(name).to(device)
+    choices, expected, _ = decode(whole, prompt, steps, forced=tokens)
+    whole.set_experts_implementation("eager")
+    in_one_pass = whole(torch.tensor([prompt + tokens[:-1]], device=device)).logits[0, -steps:].float().cpu()
+    error, rounding = (float((each - expected).norm() / expected.norm()) for each in (logits, in_one_pass))
     same_choices = sum(ours == theirs for ours, theirs in zip(tokens, choices, strict=True))
-    return Outcome(buffer.backend, tokens, seconds, error, same_choices)
+    return Outcome(buffer.backend, tokens, seconds, error, rounding, same_choices)

@@ -68,4 +68,5 @@ class Conversation:
             return f"tokens: {answer}"
         if self._tokenizer.eos_token_id in answer:
             answer = answer[: answer.index(self._tokenizer.eos_token_id)]
-        return f"prompt: {self.question}\nanswer: {self._tokenizer.decode(answer, skip_special_tokens=True)}"
+        text = self._tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return f"prompt: {self.question}\nanswer: {text}"
