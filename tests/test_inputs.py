@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ll_ep.layout import BufferLayout
+
 from .ranks import on_ranks
 from .trips import FORMATS, Case, Trip, assert_same_bits
 
@@ -271,16 +273,18 @@ def test_a_buffer_of_exactly_the_hint_survives_the_worst_routing(rank, topk):
         Trip(buffer, case, batches).run()
 
 
-@on_ranks(2, only=["cpu", "cuda"])
+@on_ranks(1)
 def test_offsets_past_two_to_the_31(rank):
-    """In the buffer, whose second slots start past it, and in dispatch's rows, counted in elements."""
-    case = Case(hidden=32768, experts=8, topk=1, cap=12288, format="bf16", tokens=(3, 3))
+    """In the buffer, whose second combine slot starts past it, and in elements of dispatch's rows."""
+    case = Case(hidden=32768, experts=20, topk=1, cap=3600, format="bf16", tokens=(3,))
     buffer = rank.buffer(case)
+    layout = BufferLayout.within(case.hint(1), 1)
+    assert layout.combine_slots_offset + layout.combine_slot_bytes > 2**31
     for seed in range(2):
-        batches = replace(case, seed=seed).batches(rank.size)
-        for batch in batches:
-            batch.ids[:2, 0] = torch.tensor([3, 7])
+        batches = replace(case, seed=seed).batches(1)
+        batches[0].ids[0] = 19
+        trip = None  # Frees the first trip's gigabytes.
         trip = Trip(buffer, case, batches).run()
-        assert 3 * trip.values.stride(0) > 2**31
+        assert 19 * trip.values.stride(0) > 2**31
     del trip
     torch.cuda.empty_cache()

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import ll_ep
 from ll_ep import backends
 
 from .local_ranks import make_local_buffers, on_threads
-from .ranks import Rank, join_world, on_ranks, process_context
+from .ranks import Rank, join_world, on_ranks
 from .trips import Case, Trip
 
 CASE = Case()
@@ -99,18 +100,15 @@ def leave_without_cleaning_up(index, folder, target):
 
 
 def test_no_hang_at_exit(target, tmp_path):
-    context = process_context()
-    processes = [
-        context.Process(target=leave_without_cleaning_up, args=(i, tmp_path, target)) for i in range(2)
-    ]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(60)
-    codes = [process.exitcode for process in processes]
-    for process in processes:
-        process.kill()
-    assert codes == [0, 0]
+    """In interpreters of their own, since multiprocessing's children skip most of an exit."""
+    script = f"import sys, {__name__} as t; t.leave_without_cleaning_up(int(sys.argv[1]), *sys.argv[2:])"
+    commands = [[sys.executable, "-c", script, str(index), tmp_path, target] for index in range(2)]
+    processes = [subprocess.Popen(command, cwd=Path(__file__).parents[1]) for command in commands]
+    try:
+        assert [process.wait(90) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @on_ranks(2)

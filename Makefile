@@ -1,0 +1,42 @@
+# Each target sets up what it needs in .venv. To use an environment that has ll_ep installed already,
+# pass its interpreter: make test PYTHON=python
+VENV_PYTHON := .venv/bin/python
+PYTHON := $(VENV_PYTHON)
+TORCH := torch
+INSTALLED := $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/installed)
+NATIVE_SOURCES := $(shell find csrc -type f)
+
+.PHONY: demo test test-gpu stress memcheck bench lint
+
+demo: $(INSTALLED)
+	$(PYTHON) -m ll_ep demo $(ARGS)
+
+test: $(INSTALLED)
+	$(PYTHON) -m pytest $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(PYTHON) -c 'import torch; torch.cuda.init()'
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+stress: $(INSTALLED)
+	$(PYTHON) -m tests.stress $(ARGS)
+
+# Without torch's cache each tensor is an allocation of its own, so the tool knows its bounds.
+memcheck: $(INSTALLED)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--kernel-name kns=ll_ep $(PYTHON) -m pytest tests/test_in_turns.py $(ARGS)
+
+bench: $(INSTALLED)
+	$(PYTHON) benchmarks/latency.py $(ARGS)
+
+lint: $(INSTALLED)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES) $(wildcard tests/*.cpp)
+
+.venv/installed: pyproject.toml setup.py $(NATIVE_SOURCES)
+	python3 -m venv .venv
+	$(VENV_PYTHON) -m pip install --quiet '$(TORCH)'
+	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
+	touch $@
