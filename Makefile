@@ -22,9 +22,10 @@ stress: $(INSTALLED)
 	$(PYTHON) -m tests.stress $(ARGS)
 
 # Without torch's cache each tensor is an allocation of its own, so the tool knows its bounds.
+# cuda-python probes for driver functions as it loads, and each miss would count as an API error.
 memcheck: $(INSTALLED)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--kernel-name kns=ll_ep $(PYTHON) -m pytest tests/test_in_turns.py $(ARGS)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no \
+		--error-exitcode 1 $(PYTHON) -m pytest tests/test_in_turns.py $(ARGS)
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/latency.py $(ARGS)

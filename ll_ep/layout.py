@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from .shape import MAX_TOPK, Format, Shape, ceil_div
 
 # The sizes of structs in csrc/internode_ll. They stand here so that the hint needs no kernels.
-STATE_BYTES = 896
+STATE_BYTES = 768
 MAILBOX_BYTES = 640
 ENTRY_BYTES = 8
 ROUTE_BYTES = 16

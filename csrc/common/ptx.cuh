@@ -95,11 +95,6 @@ __device__ __forceinline__ uint32_t load_streaming(const uint32_t* source) {
   return value;
 }
 
-// Brings a line to the L2 cache, where peers' writes also land. So it may precede the acquire.
-__device__ __forceinline__ void prefetch(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-
 // Hides how an address was made, so that the compiler keeps it instead of making it again at each use.
 template <typename T>
 __device__ __forceinline__ T* pinned(T* address) {

@@ -59,20 +59,6 @@ __device__ __forceinline__ bool is_from_absent_peer(const CombineRecv& params, i
   return params.shape.experts.contains(expert) && !present[params.shape.experts.rank_of(expert)];
 }
 
-// Attention has probably pushed the rows out of the cache, so they start back while the peers are checked.
-template <typename Vector>
-__device__ __forceinline__ void prefetch_rows(const CombineRecv& params, Epoch epoch, int item) {
-  constexpr Lines kChunkSize = sizeof(Vector) * kWarpSize / kLineBytes;
-  const Shape& shape = params.shape;
-  const int token = params.chunks.quotient(item);
-  const int k = lane_index() / kChunkSize;
-  const Lines line = params.chunks.remainder(item) * kChunkSize + lane_index() % kChunkSize;
-  const Lines row =
-      params.window.combine_slot(slot_of(epoch)) + (token * shape.topk.value + k) * shape.combine_row_size;
-  if (token < params.tokens && k < shape.topk.value && line < shape.combine_row_size)
-    ptx::prefetch(advance(params.window.base, row + line));
-}
-
 // `column` is this lane's place within a chunk.
 template <typename Vector>
 __device__ __forceinline__ Vector weighted_sum(char* column, int topk, const Term& term) {
@@ -121,8 +107,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_cons
   const Epoch epoch = load_epoch(params.epoch);
   const Header expected{shape.signature, static_cast<uint32_t>(load_epoch(params.handle.epoch))};
   const Choice first_choice = load_choice(params, deal.first);
-  // A warp that watches a peer must not wait for the epoch first.
-  if (warp_index() >= params.window.ranks) prefetch_rows<Vector>(params, epoch, deal.first);
   bool saw_absence = false;
   watch_peers<kCombine>(params.window, epoch, expected, params.waited_ns,
                         [&](int peer, bool is_present, const Header&) {

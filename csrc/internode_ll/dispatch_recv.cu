@@ -91,19 +91,12 @@ __device__ __forceinline__ void write_counts(const DispatchRecv& params, int slo
   params.cumulative_counts.add(local_expert, total);
 }
 
-// The counts and first entries of both slots, which attention has probably pushed out of the cache.
-__device__ __forceinline__ void prefetch_routing(const Window& window) {
-  if (warp_index() == warps_per_block() - 1 && blockIdx.x < kSlots * window.ranks &&
-      lane_index() < window.inbox_size)
-    ptx::prefetch(advance(window.base, window.inbox(0, blockIdx.x) + lane_index()));
-}
-
 template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_constant__ DispatchRecv params) {
   __shared__ EntryList list;
   const Window& window = params.window;
   list.clear(window.ranks);
-  prefetch_routing(window);
+
   ptx::follow_previous_kernel();
   const Epoch epoch = load_epoch(params.handle.epoch);
   watch_peers<kDispatch>(window, epoch, {params.shape.signature}, params.waited_ns,
