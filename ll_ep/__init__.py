@@ -1,7 +1,8 @@
 """Low-latency expert-parallel dispatch and combine, with DeepEP's calls."""
 
 from .buffer import Buffer
+from .deep_ep_alias import install_as_deep_ep
 from .errors import PeerTimeout
 from .streams import EventOverlap
 
-__all__ = ["Buffer", "EventOverlap", "PeerTimeout"]
+__all__ = ["Buffer", "EventOverlap", "PeerTimeout", "install_as_deep_ep"]

@@ -188,4 +188,4 @@ def test_importing_touches_neither_cuda_nor_the_kernels():
 
 
 def test_the_public_names():
-    assert ll_ep.__all__ == ["Buffer", "EventOverlap", "PeerTimeout"]
+    assert ll_ep.__all__ == ["Buffer", "EventOverlap", "PeerTimeout", "install_as_deep_ep"]

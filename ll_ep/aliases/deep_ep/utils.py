@@ -1,0 +1,5 @@
+"""Where DeepEP defines `EventOverlap`."""
+
+from ll_ep import EventOverlap
+
+__all__ = ["EventOverlap"]
