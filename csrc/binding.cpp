@@ -53,6 +53,8 @@ struct Endpoint {
     launcher = {device, max_sms, major >= 9, nullptr};
     preload_dispatch_send();
     preload_dispatch_recv();
+    preload_token_send();
+    preload_token_recv();
     preload_combine_send();
     preload_combine_recv();
   }
@@ -124,7 +126,27 @@ class Plan {
                           at<int>(counts),
                           {at<int>(cumulative), cumulative_stride},
                           {at<int64_t>(waited), waited_stride}},
-                         tokens * shape_.topk.value);
+                         expected_routes(tokens));
+  }
+
+  void token_send(Address stream, Address handle, int tokens, Address values, Address scales, Address ids,
+                  bool wide_ids, Address weights) const {
+    launch_token_send(on(stream), {window_,
+                                   shape_,
+                                   handle_at(handle),
+                                   at(values),
+                                   at<uint32_t>(scales),
+                                   {at<int>(ids), wide_ids},
+                                   at<float>(weights),
+                                   tokens});
+  }
+
+  void token_recv(Address stream, Address handle, int tokens, Address values, Address scales, Address ids,
+                  bool wide_ids, Address weights) const {
+    launch_token_recv(on(stream),
+                      {window_, shape_, handle_at(handle), at(values), at<uint32_t>(scales), at(ids),
+                       wide_ids, at<float>(weights)},
+                      expected_routes(tokens));
   }
 
   void combine_send(Address stream, Address handle, int tokens, Address epoch, Address x,
@@ -132,7 +154,7 @@ class Plan {
     launch_combine_send(on(stream),
                         {window_, shape_, handle_at(handle), at<Epoch>(epoch), at<uint4>(x),
                          vectors(expert_stride), vectors(row_stride)},
-                        tokens * shape_.topk.value);
+                        expected_routes(tokens));
   }
 
   void combine_recv(Address stream, Address handle, int tokens, Address epoch, Address ids, bool wide_ids,
@@ -149,6 +171,11 @@ class Plan {
   }
 
  private:
+  // If every rank has as many tokens as this one.
+  int expected_routes(int tokens) const {
+    return tokens * (shape_.format >= Format::kTokensBf16 ? window_.ranks : shape_.topk.value);
+  }
+
   Launcher on(Address stream) const {
     Launcher launcher = launcher_;
     launcher.stream = reinterpret_cast<cudaStream_t>(stream);
@@ -176,6 +203,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("STATE_BYTES") = sizeof(LocalState);
   module.attr("MAILBOX_BYTES") = sizeof(Mailbox);
   module.attr("ENTRY_BYTES") = sizeof(Entry);
+  module.attr("PICK_BYTES") = sizeof(Pick);
   module.attr("ROUTE_BYTES") = sizeof(Route);
   module.attr("REPORT_BYTES") = sizeof(Report);
   py::class_<Endpoint>(module, "Endpoint", py::module_local())
@@ -185,6 +213,8 @@ PYBIND11_MODULE(_kernels, module) {
       .def(py::init<const Endpoint&, py::object, py::object, py::object>())
       .def("dispatch_send", &Plan::dispatch_send)
       .def("dispatch_recv", &Plan::dispatch_recv)
+      .def("token_send", &Plan::token_send)
+      .def("token_recv", &Plan::token_recv)
       .def("combine_send", &Plan::combine_send)
       .def("combine_recv", &Plan::combine_recv);
 }

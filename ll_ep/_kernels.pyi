@@ -4,6 +4,7 @@ from .shape import Shape
 STATE_BYTES: int
 MAILBOX_BYTES: int
 ENTRY_BYTES: int
+PICK_BYTES: int
 ROUTE_BYTES: int
 REPORT_BYTES: int
 
@@ -41,6 +42,30 @@ class Plan:
         cumulative_stride: int,
         waited: int,
         waited_stride: int,
+        /,
+    ) -> None: ...
+    def token_send(
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        values: int,
+        scales: int,
+        ids: int,
+        wide_ids: bool,
+        weights: int,
+        /,
+    ) -> None: ...
+    def token_recv(
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        values: int,
+        scales: int,
+        ids: int,
+        wide_ids: bool,
+        weights: int,
         /,
     ) -> None: ...
     def combine_send(

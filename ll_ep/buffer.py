@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from . import checks
 from .backends import open_backend
-from .backends.base import Backend, Settings
+from .backends.base import Backend, Settings, Tokens
 from .errors import Cause, error_for
 from .flights import Flight, Flights
-from .handle import Handle
+from .handle import Handle, TokenHandle
 from .layout import BufferLayout
 from .plan import Plan
 from .rendezvous import Communicator, Rendezvous
@@ -25,6 +25,9 @@ from .streams import EventOverlap
 __all__ = ["Buffer"]
 
 Hook = Callable[[], None]
+Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
+
+TOKEN_FORMATS = {torch.bfloat16: Format.TOKENS_BF16, torch.float16: Format.TOKENS_FP16}
 
 
 class Buffer:
@@ -111,9 +114,10 @@ class Buffer:
             backend.wait()
             backend.close()
 
-    def check(self) -> None:
-        """Wait for the queued work, and raise what the device reported."""
-        self._open_backend().wait()
+    def check(self, *, wait: bool = True) -> None:
+        """Raise what the device reported, after waiting for the queued work unless `wait` is false."""
+        if wait:
+            self._open_backend().wait()
         self._sound_backend()
 
     @staticmethod
@@ -137,7 +141,7 @@ class Buffer:
     ) -> None:
         """Check that the shape fits. No control word ever needs clearing, so captured graphs stay valid."""
         self._sound_backend()
-        self._plan(num_max_dispatch_tokens_per_rank, hidden, num_experts, 1, False, False, False)
+        self._plan(num_max_dispatch_tokens_per_rank, hidden, num_experts, 1, Format.BF16)
 
     def low_latency_dispatch(
         self,
@@ -152,9 +156,7 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
-    ) -> tuple[
-        tuple[torch.Tensor, torch.Tensor] | torch.Tensor, torch.Tensor, Handle, EventOverlap, Hook | None
-    ]:
+    ) -> tuple[Rows, torch.Tensor, Handle, EventOverlap, Hook | None]:
         """Send each row of `x` to the experts that its row of `topk_idx` names.
 
         Returns the rows as [local experts, ranks * cap, hidden] (with their scales, for FP8), how many
@@ -164,12 +166,8 @@ class Buffer:
         backend = self._sound_backend()
         device, cap = self.device, num_max_dispatch_tokens_per_rank
         tokens, hidden, topk = checks.check_tokens(x, topk_idx, device)
-        plan = self._plan(cap, hidden, num_experts, topk, use_fp8, round_scale, use_ue8m0)
-        if tokens > cap:
-            raise ValueError(
-                f"x has {tokens} tokens, but num_max_dispatch_tokens_per_rank is {cap}: "
-                "raise that cap on every rank, or dispatch in chunks"
-            )
+        plan = self._plan(cap, hidden, num_experts, topk, Format.from_flags(use_fp8, round_scale, use_ue8m0))
+        checks.check_cap(tokens, cap)
         cumulative = cumulative_local_expert_recv_stats
         if cumulative is not None:
             name, size = "cumulative_local_expert_recv_stats", (plan.local_experts,)
@@ -240,13 +238,11 @@ class Buffer:
             raise ValueError(
                 "zero_copy=True sends get_next_low_latency_combine_buffer(handle): fill that first"
             )
-        if handle.flight is not None and handle.flight.pending:
-            raise RuntimeError("this handle's dispatch has not been received: call its hook first")
-        self._combines.free_next_slot()
+        self._free_combine_slot(handle)
         sums = torch.empty(out_size, dtype=torch.bfloat16, device=device) if out is None else out
 
         def run() -> Flight | None:
-            receive = backend.combine(handle.routing, rows, topk_idx, topk_weights, sums, waited)
+            receive = backend.combine(plan, handle.routing, rows, (topk_idx, topk_weights), sums, waited)
             return self._combines.start(receive, return_recv_hook)
 
         if async_finish and backend.streams:
@@ -262,6 +258,69 @@ class Buffer:
         if handle.combine_buffer is None:
             handle.combine_buffer = torch.empty(plan.rows_size, dtype=torch.bfloat16, device=self.device)
         return handle.combine_buffer
+
+    def dispatch_tokens(
+        self,
+        x: Rows,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        *,
+        return_recv_hook: bool = False,
+    ) -> tuple[Rows, torch.Tensor, torch.Tensor, TokenHandle, Hook | None]:
+        """Send each token once to every rank that has one of its experts: the token-major layout.
+
+        `x` is BF16 or FP16, or a pair of 8-bit values and their scales. Returns the same, then ids and
+        weights, all with ranks * cap rows; a handle; and a hook for `return_recv_hook`. An id is -1 and
+        its weight zero unless the expert is this rank's. A row with no other id holds anything.
+        """
+        backend = self._sound_backend()
+        device, cap = self.device, num_max_dispatch_tokens_per_rank
+        values, scales = x if isinstance(x, tuple) else (x, None)
+        dtypes = checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES
+        tokens, hidden, topk = checks.check_tokens(values, topk_idx, device, dtypes)
+        checks.check_tensor(
+            "topk_weights", topk_weights, (torch.float32,), device, (tokens, topk), "one per id"
+        )
+        scale_words = 0 if scales is None else checks.check_scales(scales, tokens, device)
+        wire_format = TOKEN_FORMATS.get(values.dtype, Format.TOKENS_QUANTISED)
+        plan = self._plan(cap, hidden, num_experts, topk, wire_format, scale_words)
+        checks.check_cap(tokens, cap)
+        self._dispatches.free_next_slot()
+
+        sent = Tokens(values, scales, topk_idx, topk_weights)
+        received = sent.with_rows(plan.shape.expert_rows)
+        routing, receive = backend.dispatch_tokens(plan, sent, received)
+        handle = TokenHandle(plan, tokens, routing, self._dispatches.start(receive, return_recv_hook))
+        rows = received.values if received.scales is None else (received.values, received.scales)
+        return rows, received.ids, received.weights, handle, self._hook(handle.flight)
+
+    def combine_tokens(
+        self,
+        x: torch.Tensor,
+        handle: TokenHandle,
+        *,
+        out: torch.Tensor | None = None,
+        return_recv_hook: bool = False,
+    ) -> tuple[torch.Tensor, Hook | None]:
+        """Return one weighted BF16 or FP16 row for each row of `dispatch_tokens`, and sum them by token.
+
+        Returns the sums as [tokens, hidden], and a hook for `return_recv_hook`.
+        """
+        backend = self._sound_backend(mid_trip=True)
+        device, shape = self.device, self._plan_of(handle, TokenHandle).shape
+        rows_size, out_size = (shape.expert_rows, shape.hidden), (handle.tokens, shape.hidden)
+        checks.check_tensor(
+            "x", x, checks.TOKEN_ROW_TYPES, device, rows_size, "the shape that dispatch returned"
+        )
+        if out is not None:
+            checks.check_output("out", out, x.dtype, device, out_size, "the shape that was dispatched")
+        plan = self._plan(shape.cap, shape.hidden, shape.experts, shape.topk, TOKEN_FORMATS[x.dtype])
+        self._free_combine_slot(handle)
+        sums = x.new_empty(out_size) if out is None else out
+        receive = backend.combine(plan, handle.routing, x[None], None, sums, None)
+        return sums, self._hook(self._combines.start(receive, return_recv_hook))
 
     def _open_backend(self) -> Backend:
         if self._backend is None:
@@ -280,28 +339,24 @@ class Buffer:
         return backend
 
     def _plan(
-        self,
-        cap: int,
-        hidden: int,
-        experts: int,
-        topk: int,
-        use_fp8: bool,
-        round_scale: bool,
-        use_ue8m0: bool,
+        self, cap: int, hidden: int, experts: int, topk: int, wire_format: Format, scale_words: int = 0
     ) -> Plan:
-        key = (cap, hidden, experts, topk, use_fp8, round_scale, use_ue8m0)
+        key = (cap, hidden, experts, topk, wire_format, scale_words)
         if (plan := self._plans.get(key)) is None:
-            wire_format = Format.from_flags(use_fp8, round_scale, use_ue8m0)
-            shape = Shape.checked(cap, hidden, self.group_size, experts, topk, wire_format)
+            shape = Shape.checked(cap, hidden, self.group_size, experts, topk, wire_format, scale_words)
             plan = self._plans[key] = Plan(shape, self.rank, self.device, self.num_rdma_bytes, self._identity)
         return plan
 
-    def _plan_of(self, handle: Handle) -> Plan:
-        if not isinstance(handle, Handle) or handle.plan.owner is not self._identity:
-            raise ValueError(
-                "handle is not from this buffer: pass the one that its low_latency_dispatch returned"
-            )
+    def _plan_of(self, handle: Handle | TokenHandle, kind: type[Handle | TokenHandle] = Handle) -> Plan:
+        if not isinstance(handle, kind) or handle.plan.owner is not self._identity:
+            maker = "low_latency_dispatch" if kind is Handle else "dispatch_tokens"
+            raise ValueError(f"handle is not from this buffer's {maker}: pass the one that it returned")
         return handle.plan
+
+    def _free_combine_slot(self, handle: Handle | TokenHandle) -> None:
+        if handle.flight is not None and handle.flight.pending:
+            raise RuntimeError("this handle's dispatch has not been received: call its hook first")
+        self._combines.free_next_slot()
 
     def _hook(self, flight: Flight | None) -> Hook | None:
         if flight is None:

@@ -6,6 +6,9 @@ import torch
 
 ROW_TYPES = (torch.bfloat16,)
 ID_TYPES = (torch.int64, torch.int32)
+TOKEN_ROW_TYPES = (torch.bfloat16, torch.float16)
+QUANTISED_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8)
+SCALE_TYPES = (torch.float32, torch.int32, torch.uint8, torch.float8_e8m0fnu)
 
 
 def check_kind(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
@@ -51,9 +54,11 @@ def check_output(
         raise ValueError(f"{name} is written to, but its elements share memory: pass {name}.contiguous()")
 
 
-def check_tokens(x: torch.Tensor, topk_idx: torch.Tensor, device: torch.device) -> tuple[int, int, int]:
+def check_tokens(
+    x: torch.Tensor, topk_idx: torch.Tensor, device: torch.device, dtypes: tuple[torch.dtype, ...] = ROW_TYPES
+) -> tuple[int, int, int]:
     """A dispatch's number of tokens, hidden size and top-k."""
-    check_kind("x", x, ROW_TYPES, device)
+    check_kind("x", x, dtypes, device)
     check_kind("topk_idx", topk_idx, ID_TYPES, device)
     x_size, ids_size = x.shape, topk_idx.shape
     if len(x_size) != 2 or len(ids_size) != 2 or x_size[0] != ids_size[0]:
@@ -62,6 +67,30 @@ def check_tokens(x: torch.Tensor, topk_idx: torch.Tensor, device: torch.device) 
             "[tokens, hidden] and [tokens, top-k]: give both one row per token"
         )
     return x_size[0], x_size[1], ids_size[1]
+
+
+def check_scales(scales: torch.Tensor, tokens: int, device: torch.device) -> int:
+    """The 32-bit words in each row of the caller's own scales."""
+    check_kind("scales", scales, SCALE_TYPES, device)
+    if (
+        scales.dim() != 2
+        or len(scales) != tokens
+        or not scales.shape[1]
+        or scales.shape[1] * scales.itemsize % 4
+    ):
+        raise ValueError(
+            f"scales has shape {list(scales.shape)}, but must have one row for each of the {tokens} tokens, "
+            "of a multiple of 4 bytes: expand or pad it"
+        )
+    return scales.shape[1] * scales.itemsize // 4
+
+
+def check_cap(tokens: int, cap: int) -> None:
+    if tokens > cap:
+        raise ValueError(
+            f"x has {tokens} tokens, but num_max_dispatch_tokens_per_rank is {cap}: "
+            "raise that cap on every rank, or dispatch in chunks"
+        )
 
 
 def wait_stats_row(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,3 +39,12 @@ class Handle:
 
     def __len__(self) -> int:
         return len(self._as_tuple())
+
+
+class TokenHandle(NamedTuple):
+    """The same for the token-major layout. Callers do not look inside."""
+
+    plan: Plan
+    tokens: int
+    routing: Routing
+    flight: Flight | None

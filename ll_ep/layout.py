@@ -10,6 +10,7 @@ from .shape import MAX_TOPK, Format, Shape, ceil_div
 STATE_BYTES = 768
 MAILBOX_BYTES = 640
 ENTRY_BYTES = 8
+PICK_BYTES = 8
 ROUTE_BYTES = 16
 
 KINDS = 2
@@ -29,7 +30,7 @@ def max_entries(shape: Shape, rank: int) -> int:
 
 @dataclass(frozen=True)
 class WireLayout:
-    """One shape's payload: an inbox (counts, entries, rows) for dispatch, and rows alone for combine."""
+    """One shape's payload: an inbox (routing, then rows) for dispatch, and rows alone for combine."""
 
     entries_offset: int
     rows_offset: int
@@ -41,8 +42,11 @@ class WireLayout:
 
     @staticmethod
     def of(shape: Shape) -> WireLayout:
-        entries_offset = align(4 * shape.local_experts(0))
-        rows_offset = entries_offset + align(ENTRY_BYTES * max_entries(shape, 0))
+        if shape.format.is_token_major:
+            entries_offset, rows_offset = 0, align(PICK_BYTES * shape.cap * shape.topk)
+        else:
+            entries_offset = align(4 * shape.local_experts(0))
+            rows_offset = entries_offset + align(ENTRY_BYTES * max_entries(shape, 0))
         scales_offset = align(shape.value_bytes, VECTOR_BYTES)
         row_bytes = align(scales_offset + 4 * shape.scale_words)
         combine_row_bytes = align(2 * shape.hidden)
@@ -69,12 +73,13 @@ class BufferLayout:
 
     @staticmethod
     def holding(shape: Shape) -> BufferLayout:
-        """The smallest layout that takes `shape` in every format."""
-        widest = WireLayout.of(replace(shape, format=Format.BF16))
-        for_combine = align(
-            ceil_div(widest.combine_bytes, BufferLayout.inboxes_per_combine_slot(shape.ranks))
-        )
-        return BufferLayout(shape.ranks, max(widest.inbox_bytes, for_combine))
+        """The smallest layout that takes `shape` as it is, and in every format of ll_ep's own."""
+        widest = [
+            replace(shape, format=each, given_scale_words=0) for each in (Format.BF16, Format.TOKENS_BF16)
+        ]
+        wires = [WireLayout.of(each) for each in (shape, *widest)]
+        for_combine = ceil_div(wires[0].combine_bytes, BufferLayout.inboxes_per_combine_slot(shape.ranks))
+        return BufferLayout(shape.ranks, max(align(for_combine), *(wire.inbox_bytes for wire in wires)))
 
     @staticmethod
     def within(nbytes: int, ranks: int) -> BufferLayout:
@@ -124,8 +129,13 @@ class HandleLayout:
 
     @staticmethod
     def of(shape: Shape, rank: int) -> HandleLayout:
-        local_experts = shape.local_experts(rank)
-        max_routes = max(shape.ranks * max_entries(shape, rank), 1)
+        if shape.format.is_token_major:
+            local_experts, max_routes = 1, shape.expert_rows  # Combine sees the rows as one expert's.
+        else:
+            local_experts, max_routes = (
+                shape.local_experts(rank),
+                max(shape.ranks * max_entries(shape, rank), 1),
+            )
         sent_to = LINE_BYTES
         ranges = sent_to + align(2 * shape.cap * shape.topk)
         sources = ranges + align(8 * local_experts * shape.ranks)

@@ -15,9 +15,17 @@ MAX_CAP = 65536
 HIDDEN_MULTIPLE = 8
 VALUES_PER_SCALE = 128
 EXPONENTS_PER_WORD = 4
+MAX_SCALE_WORDS = 1023
 
-# What ranks must agree on, as the caller spells it, and its bits in the signature. 48 bits are free.
-SIGNATURE_FIELDS = {"hidden": 16, "num_experts": 13, "num_max_dispatch_tokens_per_rank": 17, "format": 2}
+# What ranks must agree on, as the caller spells it: its bits in the signature, of 62, and its unit.
+SIGNATURE_FIELDS = {
+    "hidden": (13, HIDDEN_MULTIPLE),
+    "num_experts": (13, 1),
+    "num_max_dispatch_tokens_per_rank": (17, 1),
+    "format": (3, 1),
+    "top-k": (6, 1),
+    "bytes of scales": (10, 4),
+}
 
 
 class Format(IntEnum):
@@ -25,6 +33,13 @@ class Format(IntEnum):
     FP8 = 1
     FP8_ROUND_SCALE = 2
     FP8_UE8M0 = 3
+    TOKENS_BF16 = 4
+    TOKENS_FP16 = 5
+    TOKENS_QUANTISED = 6
+
+    @property
+    def is_token_major(self) -> bool:
+        return self >= Format.TOKENS_BF16
 
     @staticmethod
     def from_flags(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Format:
@@ -58,9 +73,12 @@ class Shape:
     experts: int
     topk: int
     format: Format
+    given_scale_words: int = 0  # Of rows that the caller has quantised.
 
     @staticmethod
-    def checked(cap: int, hidden: int, ranks: int, experts: int, topk: int, format: Format) -> Shape:
+    def checked(
+        cap: int, hidden: int, ranks: int, experts: int, topk: int, format: Format, scale_words: int = 0
+    ) -> Shape:
         shape = Shape(
             within("num_max_dispatch_tokens_per_rank", cap, 1, MAX_CAP, "send a larger batch in chunks"),
             within("hidden", hidden, HIDDEN_MULTIPLE, MAX_HIDDEN, "send wider rows in parts"),
@@ -68,6 +86,7 @@ class Shape:
             within("num_experts", experts, 1, MAX_EXPERTS, "use a buffer per set of experts"),
             within("top-k", topk, 1, MAX_TOPK, "split the columns of topk_idx over calls"),
             format,
+            within("a row's 32-bit words of scales", scale_words, 0, MAX_SCALE_WORDS, "use larger groups"),
         )
         if shape.hidden % HIDDEN_MULTIPLE:
             padded = ceil_div(shape.hidden, HIDDEN_MULTIPLE) * HIDDEN_MULTIPLE
@@ -90,27 +109,30 @@ class Shape:
 
     @cached_property
     def value_bytes(self) -> int:
-        return 2 * self.hidden if self.format is Format.BF16 else self.hidden
+        is_16_bit = self.format in (Format.BF16, Format.TOKENS_BF16, Format.TOKENS_FP16)
+        return 2 * self.hidden if is_16_bit else self.hidden
 
     @cached_property
     def scale_words(self) -> int:
-        if self.format is Format.BF16:
-            return 0
+        if self.format is Format.BF16 or self.format.is_token_major:
+            return self.given_scale_words
         scales = ceil_div(self.hidden, VALUES_PER_SCALE)
         return ceil_div(scales, EXPONENTS_PER_WORD) if self.format is Format.FP8_UE8M0 else scales
 
     @cached_property
     def signature(self) -> int:
+        # Expert-major ranks may differ in top-k, since no shape depends on a peer's.
+        topk = self.topk if self.format.is_token_major else 0
+        values = (self.hidden, self.experts, self.cap, self.format, topk, 4 * self.given_scale_words)
         packed = 0
-        values = (self.hidden, self.experts, self.cap, self.format)
-        for value, bits in zip(values, SIGNATURE_FIELDS.values(), strict=True):
-            packed = packed << bits | value
+        for value, (bits, unit) in zip(values, SIGNATURE_FIELDS.values(), strict=True):
+            packed = packed << bits | value // unit
         return packed
 
 
 def read_signature(signature: int) -> dict[str, str]:
     fields = {}
-    for name, bits in reversed(SIGNATURE_FIELDS.items()):
+    for name, (bits, unit) in reversed(SIGNATURE_FIELDS.items()):
         signature, value = divmod(signature, 1 << bits)
-        fields[name] = Format(value).name if name == "format" else str(value)
-    return fields
+        fields[name] = Format(value).name if name == "format" else str(value * unit)
+    return dict(reversed(fields.items()))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from .local_ranks import make_local_buffers
+from .token_trips import KINDS, TokenTrip
 from .trips import FORMATS, Case, Trip
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +36,15 @@ def test_two_calls_in_flight(ranks, max_sms, case):
         for hook in [trip.combine(return_recv_hook=True) for trip in trips]:
             hook()
         for trip in trips:
+            trip.check_combine()
+    for kind in KINDS:
+        trips = [TokenTrip(buffer, case, kind) for buffer in buffers]
+        for hook in [trip.dispatch(return_recv_hook=True) for trip in trips]:
+            hook()
+        for hook in [trip.combine(return_recv_hook=True) for trip in trips]:
+            hook()
+        for trip in trips:
+            trip.check_dispatch()
             trip.check_combine()
     for buffer in buffers:
         buffer.check()

@@ -53,8 +53,11 @@ def test_every_shape_fits_its_hint_and_nothing_smaller():
         most_experts = len(reference.experts_of(0, shape.ranks, shape.experts))
         assert buffer.nbytes == nbytes <= hint(shape.cap, shape.hidden, shape.ranks, shape.experts)
         assert BufferLayout.within(nbytes - 1, shape.ranks).inbox_bytes < buffer.inbox_bytes
-        assert wire.entries_offset >= 4 * most_experts
-        assert wire.rows_offset - wire.entries_offset >= 8 * shape.cap * min(32, most_experts)
+        if shape.format.is_token_major:
+            assert wire.rows_offset >= 8 * shape.cap * shape.topk
+        else:
+            assert wire.entries_offset >= 4 * most_experts
+            assert wire.rows_offset - wire.entries_offset >= 8 * shape.cap * min(32, most_experts)
         assert shape.value_bytes <= wire.scales_offset <= wire.row_bytes - 4 * shape.scale_words
         assert wire.rows_offset + shape.cap * wire.row_bytes <= buffer.inbox_bytes
         assert shape.cap * shape.topk * 2 * shape.hidden <= wire.combine_bytes <= buffer.combine_slot_bytes
@@ -70,14 +73,13 @@ def test_every_shape_fits_its_hint_and_nothing_smaller():
 
 def test_a_signature_holds_every_shape():
     for shape in shapes():
-        assert shape.signature < 2**48
-        assert list(read_signature(shape.signature).values()) == [
-            shape.format.name,
-            *map(str, (shape.cap, shape.experts, shape.hidden)),
-        ]
+        assert shape.signature < 2**62
+        topk = shape.topk if shape.format.is_token_major else 0
+        fields = (shape.hidden, shape.experts, shape.cap, shape.format.name, topk, 0)
+        assert list(read_signature(shape.signature).values()) == [str(field) for field in fields]
 
 
 def test_struct_sizes_are_those_of_the_kernels():
     kernels = pytest.importorskip("ll_ep._kernels", reason="ll_ep was built without nvcc")
-    for name in ("STATE_BYTES", "MAILBOX_BYTES", "ENTRY_BYTES", "ROUTE_BYTES"):
+    for name in ("STATE_BYTES", "MAILBOX_BYTES", "ENTRY_BYTES", "PICK_BYTES", "ROUTE_BYTES"):
         assert getattr(layout, name) == getattr(kernels, name)

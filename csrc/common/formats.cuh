@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include "common/formats.h"
@@ -14,14 +15,26 @@ namespace ll_ep {
 constexpr int kBf16PerVector = 8;
 constexpr int kChunkValues = 2 * kBf16PerVector * kWarpSize;
 
-__device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
-}
+// Two 16-bit values in a word.
+struct Bf16Pair {
+  __device__ __forceinline__ static float2 unpack(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  }
+  __device__ __forceinline__ static uint32_t pack(float2 values) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(values.x, values.y);
+    return pair.x | static_cast<uint32_t>(pair.y) << 16;
+  }
+};
 
-__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
-  const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-  return pair.x | static_cast<uint32_t>(pair.y) << 16;
-}
+struct Fp16Pair {
+  __device__ __forceinline__ static float2 unpack(uint32_t pair) {
+    return {__half2float(__ushort_as_half(pair & 0xffff)), __half2float(__ushort_as_half(pair >> 16))};
+  }
+  __device__ __forceinline__ static uint32_t pack(float2 values) {
+    const __half2_raw pair = __floats2half2_rn(values.x, values.y);
+    return pair.x | static_cast<uint32_t>(pair.y) << 16;
+  }
+};
 
 __device__ __forceinline__ uint4 load_bf16_or_zeros(const uint4* row, unsigned value, unsigned hidden) {
   return value < hidden ? row[value / kBf16PerVector] : uint4{};
@@ -119,7 +132,7 @@ class Fp8Chunk {
     float amax = kAmaxFloor;
 #pragma unroll
     for (const uint32_t pair : pairs) {
-      const float2 values = unpack_bf16(pair);
+      const float2 values = Bf16Pair::unpack(pair);
       amax = fmaxf(amax, fmaxf(fabsf(values.x), fabsf(values.y)));
     }
 #pragma unroll
@@ -129,7 +142,7 @@ class Fp8Chunk {
   }
 
   __device__ __forceinline__ static uint32_t to_e4m3(uint32_t pair, float multiplier) {
-    const float2 values = unpack_bf16(pair);
+    const float2 values = Bf16Pair::unpack(pair);
     return __nv_cvt_float2_to_fp8x2({values.x * multiplier, values.y * multiplier}, __NV_SATFINITE,
                                     __NV_E4M3);
   }

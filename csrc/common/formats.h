@@ -3,6 +3,14 @@
 namespace ll_ep {
 
 // The values are those of ll_ep.shape.Format.
-enum class Format : int { kBf16, kFp8, kFp8RoundScale, kFp8Ue8m0 };
+enum class Format : int {
+  kBf16,
+  kFp8,
+  kFp8RoundScale,
+  kFp8Ue8m0,
+  kTokensBf16,
+  kTokensFp16,
+  kTokensQuantised
+};
 
 }  // namespace ll_ep

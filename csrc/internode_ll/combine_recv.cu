@@ -1,4 +1,4 @@
-// Sums each token's returned rows, weighted, in FP32 and in top-k order.
+// Sums each token's returned rows in FP32 and in top-k order. Token-major rows come weighted already.
 #include "common/formats.cuh"
 #include "internode_ll/handshake.cuh"
 
@@ -22,11 +22,17 @@ struct Term {
 
 constexpr Term kAbsent{offsetof(LocalState, zeros) / kLineBytes, 0.0f};
 
+template <bool kTokenMajor>
 __device__ __forceinline__ Choice load_choice(const CombineRecv& params, int item) {
   const int token = params.chunks.quotient(item);
   if (token >= params.tokens || lane_index() >= params.shape.topk.value) return {};
   const uint32_t index = token * params.shape.topk.value + lane_index();
-  return {params.ids.load(index), params.handle.sent_to[index], params.weights[index]};
+  if constexpr (kTokenMajor) {
+    const int sent_to = params.handle.sent_to[index];
+    return {{sent_to}, sent_to, 1.0f};
+  } else {
+    return {params.ids.load(index), params.handle.sent_to[index], params.weights[index]};
+  }
 }
 
 template <typename Vector>
@@ -53,14 +59,15 @@ __device__ __forceinline__ Term find_term(const CombineRecv& params, Epoch epoch
 }
 
 // It loads the id again, since the usual path has no register to keep it in.
+template <bool kTokenMajor>
 __device__ __forceinline__ bool is_from_absent_peer(const CombineRecv& params, int item,
                                                     const bool* present) {
-  const int expert = params.ids.narrow(load_choice(params, item).id);
+  const int expert = params.ids.narrow(load_choice<kTokenMajor>(params, item).id);
   return params.shape.experts.contains(expert) && !present[params.shape.experts.rank_of(expert)];
 }
 
 // `column` is this lane's place within a chunk.
-template <typename Vector>
+template <typename Vector, typename Pair>
 __device__ __forceinline__ Vector weighted_sum(char* column, int topk, const Term& term) {
   constexpr int kPairs = sizeof(Vector) / sizeof(uint32_t);
   union Pairs {
@@ -83,7 +90,7 @@ __device__ __forceinline__ Vector weighted_sum(char* column, int topk, const Ter
 #pragma unroll
       for (int j = 0; j < kPairs; ++j) {
         // No fused multiply-add, so that the sum equals that of every other backend bit for bit.
-        const float2 values = unpack_bf16(rows[i].pair[j]);
+        const float2 values = Pair::unpack(rows[i].pair[j]);
         sums[j] = {__fadd_rn(sums[j].x, __fmul_rn(values.x, weight)),
                    __fadd_rn(sums[j].y, __fmul_rn(values.y, weight))};
       }
@@ -91,11 +98,11 @@ __device__ __forceinline__ Vector weighted_sum(char* column, int topk, const Ter
   } while ((first += kRowsInFlight) < topk);
   Pairs rounded;
 #pragma unroll
-  for (int j = 0; j < kPairs; ++j) rounded.pair[j] = pack_bf16(sums[j].x, sums[j].y);
+  for (int j = 0; j < kPairs; ++j) rounded.pair[j] = Pair::pack(sums[j]);
   return rounded.vector;
 }
 
-template <typename Vector>
+template <typename Vector, typename Pair, bool kTokenMajor>
 __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_constant__ CombineRecv params) {
   __shared__ bool present[kMaxRanks];
   const Shape& shape = params.shape;
@@ -106,7 +113,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_cons
   ptx::follow_previous_kernel();
   const Epoch epoch = load_epoch(params.epoch);
   const Header expected{shape.signature, static_cast<uint32_t>(load_epoch(params.handle.epoch))};
-  const Choice first_choice = load_choice(params, deal.first);
+  const Choice first_choice = load_choice<kTokenMajor>(params, deal.first);
   bool saw_absence = false;
   watch_peers<kCombine>(params.window, epoch, expected, params.waited_ns,
                         [&](int peer, bool is_present, const Header&) {
@@ -119,18 +126,26 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_cons
 
 #pragma unroll 1
   for (int item = deal.first; item < items;) {
-    if (LL_EP_UNLIKELY(any_absent) && is_from_absent_peer(params, item, present)) term = Term{kAbsent};
+    if (LL_EP_UNLIKELY(any_absent) && is_from_absent_peer<kTokenMajor>(params, item, present))
+      term = Term{kAbsent};
     const uint32_t vector = params.chunks.remainder(item) * kWarpSize + lane_index();
     const bool in_row = vector < row_vectors;
-    const Vector sum =
-        weighted_sum<Vector>(ptx::pinned(params.window.base + (in_row ? lane_index() * sizeof(Vector) : 0)),
-                             shape.topk.value, term);
+    const Vector sum = weighted_sum<Vector, Pair>(
+        ptx::pinned(params.window.base + (in_row ? lane_index() * sizeof(Vector) : 0)), shape.topk.value,
+        term);
     if (in_row)
       reinterpret_cast<Vector*>(params.out)[params.chunks.quotient(item) * row_vectors + vector] = sum;
     item += deal.step;
-    if (item < items) term = find_term<Vector>(params, epoch, item, load_choice(params, item));
+    if (item < items) term = find_term<Vector>(params, epoch, item, load_choice<kTokenMajor>(params, item));
   }
   mark_drained<kCombine>(params.window, epoch);
+}
+
+template <typename Vector>
+auto kernel_for(Format format) {
+  if (format == Format::kTokensBf16) return combine_recv<Vector, Bf16Pair, true>;
+  if (format == Format::kTokensFp16) return combine_recv<Vector, Fp16Pair, true>;
+  return combine_recv<Vector, Bf16Pair, false>;
 }
 
 void launch_combine_recv(const Launcher& launcher, CombineRecv params) {
@@ -140,12 +155,15 @@ void launch_combine_recv(const Launcher& launcher, CombineRecv params) {
   const bool narrow = params.tokens * chunks_of(sizeof(uint32_t)) <= kMaxNarrowWarps * launcher.max_sms;
   params.chunks = Divisor(chunks_of(narrow ? sizeof(uint32_t) : sizeof(uint4)));
   const Grid grid(params.tokens * params.chunks.value, launcher.max_sms, params.window.ranks);
-  launcher.launch(narrow ? combine_recv<uint32_t> : combine_recv<uint4>, grid, params);
+  launcher.launch(narrow ? kernel_for<uint32_t>(params.shape.format) : kernel_for<uint4>(params.shape.format),
+                  grid, params);
 }
 
 void preload_combine_recv() {
-  preload(combine_recv<uint32_t>);
-  preload(combine_recv<uint4>);
+  for (const Format format : {Format::kBf16, Format::kTokensBf16, Format::kTokensFp16}) {
+    preload(kernel_for<uint32_t>(format));
+    preload(kernel_for<uint4>(format));
+  }
 }
 
 }  // namespace ll_ep::internode_ll

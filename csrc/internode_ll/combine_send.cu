@@ -53,11 +53,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
     loaded = load_piece(item);
   }
 
-  if (blockIdx.x == 0 && threadIdx.x < window.ranks) {
-    if (send.is_live(threadIdx.x))
-      protocol_of(window).post_header(kCombine, threadIdx.x, send.epoch, {shape.signature, dispatch, stamps});
-    if (threadIdx.x == 0) *params.epoch = send.epoch;
-  }
+  if (blockIdx.x == 0) announce<kCombine>(window, send, {shape.signature, dispatch, stamps}, params.epoch);
   close_send<kCombine>(window, send, stamps);
 }
 

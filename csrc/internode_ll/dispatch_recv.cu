@@ -1,35 +1,7 @@
 // Copies arrived rows to their experts, ordered by source rank and token, and records the way back.
-#include "common/row_piece.cuh"
-#include "internode_ll/handshake.cuh"
+#include "internode_ll/entry_list.cuh"
 
 namespace ll_ep::internode_ll {
-
-// In shared memory: all sources' entries as one list, so that work is even whichever ranks have the tokens.
-struct EntryList {
-  uint32_t starts[kMaxRanks + 1];
-
-  __device__ __forceinline__ void clear(int ranks) {
-#pragma unroll 1
-    for (int source = threadIdx.x; source <= ranks; source += blockDim.x) starts[source] = 0;
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ void add(int source, uint32_t entries, int ranks) {
-#pragma unroll 1
-    for (int later = source + 1 + lane_index(); later <= ranks; later += kWarpSize)
-      atomicAdd(&starts[later], entries);
-  }
-
-  // False for a masked source too, whose inbox must not be read.
-  __device__ __forceinline__ bool has(int source) const { return starts[source + 1] != starts[source]; }
-
-  __device__ __forceinline__ int source_of(uint32_t index, int ranks) const {
-    int ended = 0;
-#pragma unroll 1
-    for (int source = lane_index(); source < ranks; source += kWarpSize) ended += starts[source + 1] <= index;
-    return __reduce_add_sync(kAllLanes, ended);
-  }
-};
 
 __device__ __forceinline__ uint32_t rows_from(const Window& window, int slot, const EntryList& list,
                                               int source, uint32_t local_expert) {
@@ -95,14 +67,7 @@ template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_constant__ DispatchRecv params) {
   __shared__ EntryList list;
   const Window& window = params.window;
-  list.clear(window.ranks);
-
-  ptx::follow_previous_kernel();
-  const Epoch epoch = load_epoch(params.handle.epoch);
-  watch_peers<kDispatch>(window, epoch, {params.shape.signature}, params.waited_ns,
-                         [&](int peer, bool present, const Header& header) {
-                           if (present) list.add(peer, header.detail, window.ranks);
-                         });
+  const Epoch epoch = list_entries(window, params.shape, params.handle, params.waited_ns, list);
   const Deal deal(gridDim.x);
   __syncthreads();
 
@@ -121,13 +86,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_con
 }
 
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes) {
-  // FP8 rows of the output are only 8-byte aligned where hidden is an odd multiple of 8.
-  const bool wide = params.shape.value_bytes % sizeof(uint4) == 0;
-  params.split = RowSplit(params.shape.value_bytes / (wide ? sizeof(uint4) : sizeof(uint2)));
-  Grid grid(expected_routes * params.split.pieces.value, launcher.max_sms, 1);
-  grid.blocks = launcher.max_sms;  // Peers may have far more tokens than this rank.
-  grid.widen_to(std::max(kMinCopyWarps, params.window.ranks));
-  launcher.launch(wide ? dispatch_recv<uint4> : dispatch_recv<uint2>, grid, params);
+  params.split = params.shape.split_values();
+  const Grid grid = grid_for_receive(launcher, params.window, expected_routes * params.split.pieces.value);
+  launcher.launch(params.shape.has_wide_rows() ? dispatch_recv<uint4> : dispatch_recv<uint2>, grid, params);
 }
 
 void preload_dispatch_recv() {

@@ -33,18 +33,7 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
   for (int item = deal.first; item < items; prepare(item += deal.step)) {
     const Lines row = rows + params.chunks.quotient(item) * shape.row_size;
     chunk.aim(advance(window.base, row), shape.hidden, shape.scales_offset);
-#pragma unroll 1
-    for (int first = 0; first < window.ranks; first += kWarpSize) {
-      const unsigned offset = peer - first;
-      unsigned targets = __reduce_or_sync(kAllLanes, offset < kWarpSize ? 1u << offset : 0);
-      targets &= send.live_peers[first / kWarpSize];
-#pragma unroll 4
-      while (targets) {
-        const int highest = kWarpSize - 1 - __clz(targets);
-        targets ^= 1u << highest;
-        chunk.store(protocol_of(window).link, first + highest);
-      }
-    }
+    for_each_target(window, send, peer, [&](int target) { chunk.store(protocol_of(window).link, target); });
   }
 }
 

@@ -66,6 +66,33 @@ __device__ __forceinline__ void open_send(const Window& window) {
     ptx::add_between_blocks(&window.state().send_counters[kKind], share_of_counter(blockIdx.x, gridDim.x));
 }
 
+// Calls `visit` in the whole warp, once for each live rank that some lane holds in `peer`.
+template <typename Visit>
+__device__ __forceinline__ void for_each_target(const Window& window, const Send& send, int peer,
+                                                Visit visit) {
+#pragma unroll 1
+  for (int first = 0; first < window.ranks; first += kWarpSize) {
+    const unsigned offset = peer - first;
+    unsigned targets = __reduce_or_sync(kAllLanes, offset < kWarpSize ? 1u << offset : 0);
+    targets &= send.live_peers[first / kWarpSize];
+#pragma unroll 4
+    while (targets) {
+      const int highest = kWarpSize - 1 - __clz(targets);
+      targets ^= 1u << highest;
+      visit(first + highest);
+    }
+  }
+}
+
+// One block posts the headers, and leaves the epoch where the hook will look for it.
+template <Kind kKind>
+__device__ __forceinline__ void announce(const Window& window, const Send& send, Header header,
+                                         Epoch* for_hook) {
+  if (threadIdx.x >= window.ranks) return;
+  if (send.is_live(threadIdx.x)) protocol_of(window).post_header(kKind, threadIdx.x, send.epoch, header);
+  if (threadIdx.x == 0) *for_hook = send.epoch;
+}
+
 // Tells every live peer that this block's payload is complete. Only the first `stamps` blocks call it.
 // The same fence returns the credits for all that earlier kernels drained, so a receive needs no fence.
 template <Kind kKind>

@@ -1,4 +1,4 @@
-// The four kernels' parameters and launchers. Every offset and size comes from ll_ep/layout.py.
+// The kernels' parameters and launchers. Every offset and size comes from ll_ep/layout.py.
 #pragma once
 
 #include "common/experts.h"
@@ -32,6 +32,7 @@ struct Window {
 };
 
 // An inbox holds a count per local expert, then entries, then one row per token of the sender.
+// In the token-major layout, a Pick per token and k stands in place of the counts and entries.
 struct Shape {
   uint64_t signature;
   Format format;
@@ -48,6 +49,12 @@ struct Shape {
   uint32_t local_experts;
   uint32_t expert_rows;
   uint32_t max_routes;
+
+  // Rows of 8-bit values are only 8-byte aligned where hidden is an odd multiple of 8.
+  bool has_wide_rows() const { return value_bytes % sizeof(uint4) == 0; }
+  RowSplit split_values() const {
+    return RowSplit(value_bytes / (has_wide_rows() ? sizeof(uint4) : sizeof(uint2)));
+  }
 };
 
 // Asks a rank to give a token to one of its experts.
@@ -66,6 +73,12 @@ struct alignas(8) Entry {
   LL_EP_PORTABLE uint32_t combine_row() const {
     return token() * (expert_and_choice >> 8 & 0xff) + (expert_and_choice & 0xff);
   }
+};
+
+// One of a token's top-k choices, as a rank sees it: -1 and zero unless the expert is its own.
+struct alignas(8) Pick {
+  int expert;
+  float weight;
 };
 
 // Where one row of the experts' output goes back to.
@@ -146,6 +159,34 @@ struct DispatchRecv {
   RowSplit split;
 };
 
+struct TokenSend {
+  Window window;
+  Shape shape;
+  Handle handle;
+  const char* values;
+  const uint32_t* scales;
+  Ids ids;
+  const float* weights;
+  int tokens;
+
+  RowSplit split;
+  Divisor parts;
+};
+
+struct TokenRecv {
+  Window window;
+  Shape shape;
+  Handle handle;
+  char* values;
+  uint32_t* scales;
+  void* ids;
+  bool wide_ids;
+  float* weights;
+
+  RowSplit split;
+  Divisor cap;
+};
+
 struct CombineSend {
   Window window;
   Shape shape;
@@ -177,11 +218,15 @@ struct CombineRecv {
 // `expected_routes` only sizes the blocks: the true number is known on the device alone.
 void launch_dispatch_send(const Launcher& launcher, DispatchSend params);
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes);
+void launch_token_send(const Launcher& launcher, TokenSend params);
+void launch_token_recv(const Launcher& launcher, TokenRecv params, int expected_routes);
 void launch_combine_send(const Launcher& launcher, CombineSend params, int expected_routes);
 void launch_combine_recv(const Launcher& launcher, CombineRecv params);
 
 void preload_dispatch_send();
 void preload_dispatch_recv();
+void preload_token_send();
+void preload_token_recv();
 void preload_combine_send();
 void preload_combine_recv();
 

@@ -117,7 +117,8 @@ struct Protocol {
   }
 
  private:
-  static constexpr int kTagShift = 48;
+  // Two bits tell an epoch from the last one in its slot.
+  static constexpr int kTagShift = 62;
   LL_EP_PORTABLE static uint64_t tag(Epoch epoch) { return epoch << kTagShift; }
 };
 

@@ -97,11 +97,9 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     __syncthreads();
   }
 
-  if (threadIdx.x < window.ranks && send.is_live(threadIdx.x)) {
-    const Header header{shape.signature, entry_counts[threadIdx.x], static_cast<int>(gridDim.x)};
-    protocol_of(window).post_header(kDispatch, threadIdx.x, send.epoch, header);
-  }
-  if (threadIdx.x == 0) *params.handle.epoch = send.epoch;
+  const uint32_t entries = threadIdx.x < window.ranks ? entry_counts[threadIdx.x] : 0;
+  announce<kDispatch>(window, send, {shape.signature, entries, static_cast<int>(gridDim.x)},
+                      params.handle.epoch);
   // The first warp has just had the headers to post.
   const int after_first_warp = threadIdx.x - kWarpSize + (warp_index() == 0 ? blockDim.x : 0);
 #pragma unroll 1

@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -62,6 +62,24 @@ def _full_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
+class Tokens(NamedTuple):
+    """The rows of a token-major dispatch, before or after it."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+    def with_rows(self, rows: int) -> Tokens:
+        """Room for `rows` of the same."""
+
+        def room(like: torch.Tensor) -> torch.Tensor:
+            return like.new_empty((rows, like.shape[1]))
+
+        scales = None if self.scales is None else room(self.scales)
+        return Tokens(room(self.values), scales, room(self.ids), room(self.weights))
+
+
 class Routing(Protocol):
     """A backend's record of one dispatch."""
 
@@ -96,16 +114,23 @@ class Backend(ABC):
         """Send now. The returned function fills `values` and the tensors after it."""
 
     @abstractmethod
+    def dispatch_tokens(self, plan: Plan, sent: Tokens, received: Tokens) -> tuple[Routing, Receive]:
+        """Send now. The returned function fills `received`."""
+
+    @abstractmethod
     def combine(
         self,
+        plan: Plan,
         routing: Any,
         x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
+        choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
     ) -> Receive:
-        """Send now. The returned function fills `out` and `waited_ns`."""
+        """Send now. The returned function fills `out` and `waited_ns`.
+
+        `choices` are the ids and weights. Token-major rows have none, and come as one expert's.
+        """
 
     @abstractmethod
     def faults(self) -> list[Fault]:

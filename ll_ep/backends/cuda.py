@@ -12,7 +12,7 @@ from ..layout import VECTOR_BYTES, BufferLayout, HandleLayout, WireLayout
 from ..plan import Plan
 from ..rendezvous import Rendezvous
 from ..streams import StreamOrder
-from .base import Backend, Receive, Settings
+from .base import Backend, Receive, Settings, Tokens
 from .peer_memory import PeerMemory
 
 BF16_BYTES = 2
@@ -22,7 +22,6 @@ MAX_TIMEOUT_NS = 2**63
 @dataclass(slots=True)
 class CudaRouting:
     plan: Plan
-    kernels: _kernels.Plan
     layout: HandleLayout
     memory: torch.Tensor
     stream: int
@@ -108,30 +107,47 @@ class CudaBackend(Backend):
                 handle,
                 tokens,
                 values.data_ptr(),
-                0 if scales is None else scales.data_ptr(),
+                _address(scales),
                 counts.data_ptr(),
                 *_counters(cumulative_counts),
                 *_counters(waited_ns),
             )
 
-        return CudaRouting(plan, kernels, layout, memory, stream, tokens), receive
+        return CudaRouting(plan, layout, memory, stream, tokens), receive
+
+    def dispatch_tokens(self, plan: Plan, sent: Tokens, received: Tokens) -> tuple[CudaRouting, Receive]:
+        kernels, layout = self._plans.get(plan) or self._prepare(plan)
+        stream, tokens = self.streams.enter(), sent.values.shape[0]
+        memory = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
+        scales = None if sent.scales is None else _dense(sent.scales)
+        dense = Tokens(_dense(sent.values), scales, sent.ids.contiguous(), sent.weights.contiguous())
+        kernels.token_send(stream, memory.data_ptr(), tokens, *_token_arguments(dense))
+
+        def receive() -> None:
+            hook_stream = self.streams.enter()
+            if hook_stream != stream:
+                self.streams.protect(memory, *received)
+            kernels.token_recv(hook_stream, memory.data_ptr(), tokens, *_token_arguments(received))
+
+        return CudaRouting(plan, layout, memory, stream, tokens), receive
 
     def combine(
         self,
+        plan: Plan,
         routing: CudaRouting,
         x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
+        choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
     ) -> Receive:
+        kernels, _ = self._plans.get(plan) or self._prepare(plan)
         stream = self.streams.enter()
         if stream != routing.stream:
             self.streams.protect(routing.memory)
         x, (expert_stride, row_stride, _) = _vector_rows(x)
         epoch = torch.empty(1, dtype=torch.int64, device=self._device)
         handle = routing.memory.data_ptr()
-        routing.kernels.combine_send(
+        kernels.combine_send(
             stream,
             handle,
             routing.tokens,
@@ -144,18 +160,18 @@ class CudaBackend(Backend):
         def receive() -> None:
             hook_stream = self.streams.enter()
             if hook_stream != stream:
-                self.streams.protect(routing.memory, epoch, ids, weights, out)
-            dense_ids, dense_weights = ids.contiguous(), weights.contiguous()
-            in_place = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
+                self.streams.protect(routing.memory, epoch, out, *(choices or ()))
+            ids, weights = (choices[0].contiguous(), choices[1].contiguous()) if choices else (None, None)
+            in_place = _is_dense(out)
             sums = out if in_place else out.new_empty(out.shape)
-            routing.kernels.combine_recv(
+            kernels.combine_recv(
                 hook_stream,
                 handle,
                 routing.tokens,
                 epoch.data_ptr(),
-                dense_ids.data_ptr(),
-                ids.dtype is torch.int64,
-                dense_weights.data_ptr(),
+                _address(ids),
+                ids is not None and ids.dtype is torch.int64,
+                _address(weights),
                 sums.data_ptr(),
                 *_counters(waited_ns),
             )
@@ -192,6 +208,23 @@ def _vector_rows(rows: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
         rows = rows.clone(memory_format=torch.contiguous_format)
         strides = rows.stride()
     return rows, strides
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _token_arguments(tokens: Tokens) -> tuple[int, int, int, bool, int]:
+    values, scales, ids, weights = tokens
+    return values.data_ptr(), _address(scales), ids.data_ptr(), ids.dtype is torch.int64, weights.data_ptr()
 
 
 def _counters(tensor: torch.Tensor | None) -> tuple[int, int]:

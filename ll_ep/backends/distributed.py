@@ -5,45 +5,20 @@ from __future__ import annotations
 import itertools
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 import torch
-from torch.nn.functional import pad
 
 from ..errors import Cause, Fault, Phase, error_for
 from ..plan import Plan
 from ..rendezvous import Rendezvous
-from ..shape import MAX_TOPK, Format
-from . import fp8
-from .base import Backend, Receive, Settings
+from . import packing
+from .base import Backend, Receive, Settings, Tokens
 from .exchange import Arrival, Exchange, Header
-
-
-@dataclass
-class TorchRouting:
-    plan: Plan
-    call: int
-    sent_to: torch.Tensor  # [tokens, top-k]: the expert whose row comes back at this place, or -1.
-    homes: torch.Tensor  # That expert's rank, or -1.
-    source_tokens: torch.Tensor
-    source_ranges: torch.Tensor
-    # Set on receipt: each delivery's expert and row, ordered by source, token and k.
-    experts: torch.Tensor = field(init=False)
-    rows: torch.Tensor = field(init=False)
-    rows_by_source: list[int] = field(init=False)
-
-    def sources(self) -> torch.Tensor:
-        return self.source_tokens
-
-    def ranges(self) -> torch.Tensor:
-        return self.source_ranges
+from .packing import TorchRouting
 
 
 class DistributedBackend(Backend):
-    """A token travels once to each of its ranks, as int32 words: values, scales, its index and its experts.
-
-    Hooks run in inference mode, so that, like a kernel, they can write to any tensor.
-    """
+    """Hooks run in inference mode, so that, like a kernel, they can write to any tensor."""
 
     name = "torch"
 
@@ -64,32 +39,40 @@ class DistributedBackend(Backend):
         cumulative_counts: torch.Tensor | None,
         waited_ns: torch.Tensor | None,
     ) -> tuple[TorchRouting, Receive]:
-        self._enter()
-        routing = self._route(plan, ids.long())
-        rows, rows_by_peer = _pack(routing, x.detach())
-        header = Header(Phase.DISPATCH_RECEIVE, routing.call, plan.shape.signature, routing.call)
-        arriving = self._exchange.start(header, rows, rows_by_peer)
+        routing, _ = self._route(plan, ids)
+        arriving = self._send(routing, *packing.pack(routing, x))
 
         @torch.inference_mode()
         def receive() -> None:
-            counts.copy_(_unpack(routing, self._await(arriving, waited_ns), self.rank, values, scales))
+            counts.copy_(packing.unpack(routing, self._await(arriving, waited_ns), self.rank, values, scales))
             if cumulative_counts is not None:
                 cumulative_counts.add_(counts)
 
         return routing, receive
 
+    def dispatch_tokens(self, plan: Plan, sent: Tokens, received: Tokens) -> tuple[TorchRouting, Receive]:
+        routing, ids = self._route(plan, sent.ids)
+        arriving = self._send(routing, *packing.pack_tokens(routing, sent, ids))
+
+        @torch.inference_mode()
+        def receive() -> None:
+            packing.unpack_tokens(routing, self._await(arriving, None), self.rank, received)
+
+        return routing, receive
+
     def combine(
         self,
+        plan: Plan,
         routing: TorchRouting,
         x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
+        choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
     ) -> Receive:
         self._enter()
         call = next(self._combine_calls)
-        header = Header(Phase.COMBINE_RECEIVE, call, routing.plan.shape.signature, routing.call)
+        header = Header(Phase.COMBINE_RECEIVE, call, plan.shape.signature, routing.call)
+        ids, weights = choices or (routing.sent_to, torch.ones_like(routing.sent_to, dtype=torch.float32))
         rows = x.detach()[routing.experts, routing.rows].contiguous()
         arriving = self._exchange.start(header, rows, routing.rows_by_source)
 
@@ -98,7 +81,7 @@ class DistributedBackend(Backend):
             returned = self._await(arriving, waited_ns).rows
             matches = (ids[:, :, None] == routing.sent_to[:, None, :]) & (ids[:, :, None] != -1)
             self._note_bad_id(Phase.COMBINE_RECEIVE, call, ids, ~matches.any(2))
-            out.copy_(_weighted_sum(routing, returned, matches, weights))
+            out.copy_(packing.weighted_sum(routing, returned, matches, weights))
 
         return receive
 
@@ -119,21 +102,20 @@ class DistributedBackend(Backend):
                 raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
             self.streams.enter()
 
-    def _route(self, plan: Plan, ids: torch.Tensor) -> TorchRouting:
-        shape, call = plan.shape, next(self._dispatch_calls)
-        valid = (ids >= 0) & (ids < shape.experts)
-        self._note_bad_id(Phase.DISPATCH_SEND, call, ids, ~valid)
-        repeated = (ids[:, :, None] == ids[:, None, :]).tril(-1).any(2)
-        sent_to = ids.where(valid & ~repeated, -1).contiguous()
-        firsts = ids.new_tensor([shape.first_expert(rank) for rank in range(shape.ranks)])
-        return TorchRouting(
-            plan,
-            call,
-            sent_to,
-            homes=torch.bucketize(sent_to, firsts, right=True) - 1,
-            source_tokens=ids.new_empty(plan.rows_size[:2], dtype=torch.int32),
-            source_ranges=ids.new_empty(plan.local_experts, shape.ranks),
-        )
+    def _route(self, plan: Plan, ids: torch.Tensor) -> tuple[TorchRouting, torch.Tensor]:
+        """The routing, and the ids as int64 with -1 for the invalid ones."""
+        self._enter()
+        call = next(self._dispatch_calls)
+        invalid = (ids < 0) | (ids >= plan.shape.experts)
+        self._note_bad_id(Phase.DISPATCH_SEND, call, ids, invalid)
+        valid_ids = ids.long().masked_fill(invalid, -1)
+        return packing.route(plan, call, valid_ids), valid_ids
+
+    def _send(
+        self, routing: TorchRouting, rows: torch.Tensor, rows_by_peer: list[int]
+    ) -> Future[Arrival | None]:
+        header = Header(Phase.DISPATCH_RECEIVE, routing.call, routing.plan.shape.signature, routing.call)
+        return self._exchange.start(header, rows, rows_by_peer)
 
     def _note_bad_id(self, phase: Phase, call: int, ids: torch.Tensor, skipped: torch.Tensor) -> None:
         places = (skipped & (ids != -1)).nonzero()
@@ -152,57 +134,3 @@ class DistributedBackend(Backend):
         if waited_ns is not None:
             waited_ns.add_(waited_ns.new_tensor([max(ns - start_ns, 0) for ns in arrival.heard_at_ns]))
         return arrival
-
-
-def _pack(routing: TorchRouting, x: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
-    shape = routing.plan.shape
-    x = x.clone(memory_format=torch.contiguous_format)
-    parts = [x] if shape.format is Format.BF16 else list(fp8.encode(x, shape.format))
-    parts.append(torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None])
-    # Ranks may differ in top-k, so every row has room for the most.
-    parts.append(pad(routing.sent_to, (0, MAX_TOPK - shape.topk), value=-1).to(torch.int16))
-    words = torch.cat([part.contiguous().view(torch.int32) for part in parts], dim=1)
-    wanted = torch.zeros(shape.ranks + 1, len(x), dtype=torch.bool, device=x.device)
-    wanted = wanted.scatter_(0, routing.homes.T + 1, True)[1:]
-    return words[wanted.nonzero()[:, 1]], wanted.sum(1).tolist()
-
-
-def _unpack(
-    routing: TorchRouting, arrival: Arrival, rank: int, values: torch.Tensor, scales: torch.Tensor | None
-) -> torch.Tensor:
-    """Give each arrived row to its experts here. Returns their counts."""
-    plan, shape = routing.plan, routing.plan.shape
-    widths = [shape.value_bytes // 4, shape.scale_words, 1, MAX_TOPK // 2]
-    row_values, row_scales, row_tokens, row_ids = arrival.rows.split(widths, dim=1)
-    local_ids = row_ids.contiguous().view(torch.int16).long() - shape.first_expert(rank)
-    is_local = (local_ids >= 0) & (local_ids < plan.local_experts)
-    arrived, experts = is_local.nonzero()[:, 0], local_ids[is_local]
-    sources = torch.repeat_interleave(experts.new_tensor(arrival.rows_by_source))[arrived]
-
-    cells = plan.local_experts * shape.ranks
-    by_source = torch.bincount(experts * shape.ranks + sources, minlength=cells).view(
-        plan.local_experts, shape.ranks
-    )
-    counts = by_source.sum(1)
-    rows = experts.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[experts]
-
-    values.view(torch.int32)[experts, rows] = row_values[arrived]
-    if scales is not None:
-        scales.view(torch.int32)[experts, rows] = row_scales[arrived]
-    routing.source_tokens[experts, rows] = row_tokens[arrived, 0]
-    routing.source_ranges.copy_((by_source.cumsum(1) - by_source) << 32 | by_source)
-    routing.experts, routing.rows, routing.rows_by_source = experts, rows, by_source.sum(0).tolist()
-    return counts
-
-
-def _weighted_sum(
-    routing: TorchRouting, returned: torch.Tensor, matches: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """`returned` is ordered by rank, token and k. `matches[t, k, j]` says that choice k was sent at j."""
-    homes = routing.homes
-    row_of = homes.flatten().argsort(stable=True).argsort().view_as(homes) - (homes < 0).sum()
-    sums = weights.new_zeros(len(homes), returned.shape[1])
-    for k in range(homes.shape[1]):
-        tokens, sent_at = matches[:, k].nonzero(as_tuple=True)
-        sums[tokens] += returned[row_of[tokens, sent_at]].float() * weights[tokens, k, None]
-    return sums

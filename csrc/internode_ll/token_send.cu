@@ -1,0 +1,95 @@
+// Token-major dispatch: writes each row as it is to the ranks of its experts, and its choices to all.
+#include "common/row_piece.cuh"
+#include "internode_ll/handshake.cuh"
+
+namespace ll_ep::internode_ll {
+
+// Lane k holds choice k. Every rank gets them all, which also tells it whether the row is coming.
+__device__ __forceinline__ void send_picks(const TokenSend& params, const Send& send, int token, RawId id,
+                                           int peer) {
+  const Window& window = params.window;
+  const int expert = params.ids.narrow(id);
+  const bool first_for_peer = (__match_any_sync(kAllLanes, peer) & lanes_below()) == 0;
+  if (lane_index() >= params.shape.topk.value) return;
+  if (LL_EP_UNLIKELY(peer < 0 && expert != -1))
+    report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(id));
+
+  const uint32_t index = token * params.shape.topk.value + lane_index();
+  const Pick pick{expert, params.weights[index]};
+  // A rank returns one row for a token, at the place of its first expert.
+  params.handle.sent_to[index] = first_for_peer && peer >= 0 ? expert : -1;
+  const Lines inbox = window.inbox(slot_of(send.epoch), window.rank);
+#pragma unroll 4
+  for (int target = 0; target < window.ranks; ++target)
+    if (send.is_live(target))
+      on_peer<Pick>(window, target, inbox)[index] = target == peer ? pick : Pick{-1, 0.0f};
+}
+
+__device__ __forceinline__ void send_scales(const TokenSend& params, const Send& send, int token, Lines row,
+                                            int peer) {
+  const Shape& shape = params.shape;
+#pragma unroll 1
+  for (uint32_t word = lane_index(); word - lane_index() < shape.scale_words; word += kWarpSize) {
+    const bool exists = word < shape.scale_words;
+    const uint32_t scale = exists ? params.scales[token * shape.scale_words + word] : 0;
+    for_each_target(params.window, send, peer, [&](int target) {
+      if (exists)
+        reinterpret_cast<uint32_t*>(on_peer(params.window, target, row) + shape.scales_offset)[word] = scale;
+    });
+  }
+}
+
+// A token's work items are the pieces of its row, then its scales, then its picks.
+constexpr int kExtraParts = 2;
+
+template <typename Vector>
+__global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_constant__ TokenSend params) {
+  __shared__ Send send;
+  const Window& window = params.window;
+  const Shape& shape = params.shape;
+  const Deal deal(gridDim.x);
+  ptx::follow_previous_kernel();
+  gather_credits<kDispatch>(window, send);
+  open_send<kDispatch>(window);
+
+#pragma unroll 1
+  for (int item = deal.first; item < params.tokens * params.parts.value; item += deal.step) {
+    const int token = params.parts.quotient(item);
+    const int part = params.parts.remainder(item);
+    const RawId id = params.ids.load(token * shape.topk.value + min(lane_index(), shape.topk.value - 1));
+    const auto peer = [&] {
+      const int expert = params.ids.narrow(id);
+      return shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1;
+    };
+    const Lines row =
+        window.inbox(slot_of(send.epoch), window.rank) + shape.rows_offset + token * shape.row_size;
+    if (part < params.split.pieces.value) {
+      RowPiece<Vector> piece;
+      piece.load(params.values + uint64_t{shape.value_bytes} * token, params.split, part);
+      for_each_target(window, send, peer(), [&](int target) { piece.store(on_peer(window, target, row)); });
+    } else if (part == params.split.pieces.value) {
+      send_scales(params, send, token, row, peer());
+    } else {
+      send_picks(params, send, token, id, peer());
+    }
+  }
+
+  const Header header{shape.signature, static_cast<uint32_t>(params.tokens), static_cast<int>(gridDim.x)};
+  if (blockIdx.x == 0) announce<kDispatch>(window, send, header, params.handle.epoch);
+  close_send<kDispatch>(window, send, gridDim.x);
+}
+
+void launch_token_send(const Launcher& launcher, TokenSend params) {
+  params.split = params.shape.split_values();
+  params.parts = Divisor(params.split.pieces.value + kExtraParts);
+  const Grid grid(params.tokens * params.parts.value, std::min(launcher.max_sms, kStamps),
+                  ceil_div(params.window.ranks, kWarpSize));
+  launcher.launch(params.shape.has_wide_rows() ? token_send<uint4> : token_send<uint2>, grid, params);
+}
+
+void preload_token_send() {
+  preload(token_send<uint4>);
+  preload(token_send<uint2>);
+}
+
+}  // namespace ll_ep::internode_ll
