@@ -1,0 +1,322 @@
+"""The plugin in the real SGLang. Selecting it changes a process for good, so no body runs in pytest's own."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ..ranks import join_world
+
+if find_spec("sglang") is None:  # Importing it here would change the process for the other tests.
+    pytest.skip("needs SGLang: run .ci/engines", allow_module_level=True)
+
+FLAG = "--ep-backend ll_ep"
+CAP = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+DEEPEP = "sglang.srt.layers.moe.token_dispatcher.deepep"
+RANKS, EXPERTS, TOPK, HIDDEN = 2, 8, 2, 256
+
+
+def import_engine():
+    os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+    import_module("sglang.srt.managers.scheduler")
+
+
+def in_child(method, body, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as child:
+        return child.submit(body, *arguments).result()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    from transformers import Qwen3MoeConfig
+
+    folder = tmp_path_factory.mktemp("model")
+    config = Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=2, dtype="bfloat16")
+    config.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def launch(model):
+    """Runs `body(command line, ...)` in a fresh fork of a process that has done SGLang's slow import."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_engine) as template:
+
+        def run(body, options, *arguments):
+            command = f"--model-path {model} --device cuda --tp-size {RANKS} {options}"
+            return template.submit(in_child, "fork", body, command.split(), *arguments).result()
+
+        yield run
+
+
+def start(command):
+    """What `sglang serve` does before it starts its schedulers."""
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    load_plugins()
+    server_args = prepare_server_args(command)
+    server_args.resolve_once()
+    server_args.check_server_args()
+    return server_args
+
+
+def resolve(command, environment=()):
+    os.environ.update(environment)
+    return start(command).resolved_dict()
+
+
+@pytest.mark.parametrize(
+    ("options", "environment", "chunk", "requests"),
+    [
+        (FLAG, {}, 256, 128),
+        ("", {"LL_EP_SGLANG": "1"}, 256, 128),
+        (FLAG, {CAP: "512"}, 1024, 512),
+        (f"{FLAG} --attn-dp-size 2 --enable-two-batch-overlap", {}, 128, 256),
+        (f"--moe-a2a-backend deepep {FLAG} --chunked-prefill-size 64 --max-running-requests 9", {}, 64, 9),
+    ],
+)
+def test_the_flag_turns_on_what_it_needs(launch, options, environment, chunk, requests):
+    resolved = launch(resolve, options, environment)
+    assert (resolved["moe_a2a_backend"], resolved["deepep_mode"]) == ("deepep", "low_latency")
+    assert resolved["ep_size"] == RANKS
+    assert (resolved["chunked_prefill_size"], resolved["max_running_requests"]) == (chunk, requests)
+    assert resolved["cuda_graph_config"]["decode"]["backend"] == "full"
+
+
+def test_prefill_graphs_fit_the_cap(launch):
+    graphs = launch(resolve, f"{FLAG} --cuda-graph-backend-prefill breakable")["cuda_graph_config"]["prefill"]
+    assert graphs["backend"] == "breakable"
+    assert max(graphs["bs"]) == graphs["max_bs"] == 256
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--deepep-mode normal", "no normal mode"),
+        ("--deepep-config {}", "tunes normal mode"),
+        ("--moe-a2a-backend mooncake", "--moe-a2a-backend mooncake: leave that out"),
+        ("--deepep-dispatcher-output-dtype nvfp4", "bf16 or fp8"),
+        ("--enable-single-batch-overlap", "--enable-two-batch-overlap"),
+        ("--elastic-ep-backend mooncake", "ranks are fixed"),
+        ("--use-ray", "no plugins in Ray"),
+        ("--chunked-prefill-size 257", "--chunked-prefill-size from 1 to 256"),
+        ("--chunked-prefill-size 512 --attn-dp-size 2", "--chunked-prefill-size from 1 to 256"),
+        ("--chunked-prefill-size -1", "not chunked"),
+        ("--max-running-requests 257", "--max-running-requests 256 or fewer"),
+        ("--nnodes 2", "--disable-decode-cuda-graph"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_remedy(launch, options, message):
+    with pytest.raises(ValueError, match=f"--ep-backend ll_ep cannot serve .*{message}"):
+        launch(resolve, f"{FLAG} {options}")
+
+
+def test_draft_tokens_count_towards_the_cap(launch):
+    drafts = "--speculative-algorithm NGRAM --speculative-num-draft-tokens 8"
+    with pytest.raises(ValueError, match="--max-running-requests 32 or fewer"):
+        launch(resolve, f"{FLAG} {drafts}")
+    assert launch(resolve, f"{FLAG} {drafts} --max-running-requests 32")["deepep_mode"] == "low_latency"
+
+
+def test_a_cap_that_sglang_rejects_is_refused(launch):
+    with pytest.raises(ValueError, match="from 1 to 1024"):
+        launch(resolve, FLAG, {CAP: "2048"})
+
+
+def resolve_unselected(command, environment):
+    deepep = import_module(DEEPEP)
+    before = dict(vars(deepep)), dict(vars(deepep.DeepEPBuffer))
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ll_ep"]:
+        del sys.modules[name]  # The test helpers imported it.
+    resolved = resolve(command, environment)
+    assert (dict(vars(deepep)), dict(vars(deepep.DeepEPBuffer))) == before
+    assert "LL_EP_SGLANG" not in os.environ
+    return resolved, sorted(name for name in sys.modules if name.startswith("ll_ep"))
+
+
+def test_unselected_it_changes_nothing(launch):
+    with_plugin, imported = launch(resolve_unselected, "--random-seed 1", {})
+    without_plugin, not_imported = launch(resolve_unselected, "--random-seed 1", {"SGLANG_PLUGINS": "other"})
+    assert with_plugin == without_plugin
+    assert (imported, not_imported) == (["ll_ep_sglang", "ll_ep_sglang.patches"], [])
+
+
+def resolve_without_a_seam(command, environment):
+    del import_module(DEEPEP).DeepEPBuffer.get_deepep_buffer
+    return resolve(command, environment)
+
+
+def test_without_a_seam_only_the_selection_fails(launch):
+    for options, environment in [(FLAG, {}), ("", {"LL_EP_SGLANG": "1"})]:
+        with pytest.raises(SystemExit, match=r"supports SGLang 1\.0\.1.*get_deepep_buffer"):
+            launch(resolve_without_a_seam, options, environment)
+    assert launch(resolve_without_a_seam, "", {})["moe_a2a_backend"] == "none"
+
+
+def on_schedulers(command, body, folder, method):
+    server_args = start(command)
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context(method)) as ranks:
+        runs = [ranks.submit(as_scheduler, server_args, rank, folder, body) for rank in range(RANKS)]
+        return [run.result() for run in runs]
+
+
+def as_scheduler(server_args, rank, folder, body):
+    """The start of SGLang's `run_scheduler_process`, with a gloo group in place of its GPU's."""
+    from sglang.srt.layers.moe.utils import initialize_moe_config
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.runtime_context import SpawnRanks, publish
+
+    load_plugins()
+    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank))
+    initialize_moe_config()
+    join_world(rank, RANKS, folder)
+    try:
+        return body(rank)
+    finally:
+        dist.barrier()
+
+
+def new_dispatcher(dtype=torch.bfloat16):
+    """With the arguments of SGLang's `create_moe_dispatcher`."""
+    from sglang.srt.batch_overlap.two_batch_overlap import MaybeTboDeepEPDispatcher
+    from sglang.srt.layers.moe.utils import get_deepep_mode
+
+    return MaybeTboDeepEPDispatcher(
+        group=dist.group.WORLD,
+        router_topk=TOPK,
+        permute_fusion=True,
+        num_experts=EXPERTS,
+        num_local_experts=EXPERTS // RANKS,
+        hidden_size=HIDDEN,
+        params_dtype=dtype,
+        deepep_mode=get_deepep_mode(),
+        async_finish=True,
+        return_recv_hook=True,
+    )
+
+
+class Layer:
+    """A batch of one rank, and linear experts that are the same on all."""
+
+    def __init__(self, rank, tokens, seed=0):
+        from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+        torch.manual_seed(seed)
+        self.weights = torch.randn(EXPERTS, HIDDEN, HIDDEN) / HIDDEN**0.5
+        self.local_weights = self.weights.chunk(RANKS)[rank]
+        torch.manual_seed(seed * RANKS + rank + 1000)
+        self.x = torch.randn(tokens, HIDDEN).bfloat16()
+        logits = torch.randn(tokens, EXPERTS)
+        gates, ids = logits.softmax(-1).topk(TOPK)
+        self.routing = StandardTopKOutput(gates, ids.int(), logits)
+        self.inputs = {"hidden_states": self.x, "topk_output": self.routing}
+
+    def run_experts(self, received):
+        from sglang.srt.layers.moe.token_dispatcher import DeepEPLLCombineInput
+
+        self.wire_type, rows = received.hidden_states.dtype, received.hidden_states.float()
+        if received.hidden_states_scale is not None:
+            rows = rows * received.hidden_states_scale.repeat_interleave(128, dim=-1)
+        y = torch.full_like(rows, torch.nan, dtype=torch.bfloat16)
+        for expert, count in enumerate(received.masked_m.tolist()):
+            y[expert, :count] = rows[expert, :count] @ self.local_weights[expert]
+        return DeepEPLLCombineInput(y, received.topk_ids, received.topk_weights)
+
+    def check(self, out):
+        each = torch.einsum("th,tkhd->tkd", self.x.float(), self.weights[self.routing.topk_ids])
+        expected = (each * self.routing.topk_weights[..., None]).sum(1)
+        tolerance = 0.02 if self.wire_type == torch.bfloat16 else 0.15
+        torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
+
+
+def round_trips(rank):
+    dispatcher = new_dispatcher()
+    dispatcher.prebuild()
+    assert not dispatcher.prebuild_pending
+    for seed, tokens in enumerate([(5, 3), (0, 7), (128, 1)]):
+        layer = Layer(rank, tokens[rank], seed)
+        layer.check(dispatcher.combine(combine_input=layer.run_experts(dispatcher.dispatch(**layer.inputs))))
+    return layer.wire_type, import_module(DEEPEP).DeepEPBuffer._state().buffer.backend
+
+
+def test_spawned_schedulers_round_trip_a_layer(launch, tmp_path):
+    results = launch(on_schedulers, FLAG, round_trips, tmp_path, "spawn")
+    assert results == [(torch.float8_e4m3fn, "torch")] * RANKS
+
+
+def overlapped_round_trips(rank):
+    """The stages in the order of SGLang's overlap: one half computes while the other travels."""
+    dispatcher = new_dispatcher()
+    for seed in (0, 2):
+        halves = [Layer(rank, 4 + rank, seed), Layer(rank, 6 * rank, seed + 1)]
+        for index, half in enumerate(halves):
+            dispatcher.dispatch_a(**half.inputs, tbo_subbatch_index=index)
+        for index, half in enumerate(halves):
+            outputs = half.run_experts(dispatcher.dispatch_b(tbo_subbatch_index=index))
+            dispatcher.combine_a(combine_input=outputs, tbo_subbatch_index=index)
+        for index, half in enumerate(halves):
+            half.check(dispatcher.combine_b(tbo_subbatch_index=index))
+    return half.wire_type, import_module(DEEPEP).DeepEPConfig.get_instance().num_sms
+
+
+@pytest.mark.parametrize(("name", "wire_type"), [("bf16", torch.bfloat16), ("fp8", torch.float8_e4m3fn)])
+def test_two_batch_overlap_round_trips_a_layer(launch, tmp_path, name, wire_type):
+    options = f"{FLAG} --attn-dp-size 2 --enable-two-batch-overlap --deepep-dispatcher-output-dtype {name}"
+    assert (
+        launch(on_schedulers, options, overlapped_round_trips, tmp_path, "fork") == [(wire_type, 0)] * RANKS
+    )
+
+
+def load_nvfp4(rank):
+    new_dispatcher().set_quant_config({"input_global_scale": torch.ones(1)})
+
+
+def load_fp16(rank):
+    new_dispatcher(torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"), [(load_nvfp4, "dispatches nvfp4"), (load_fp16, "--dtype bfloat16")]
+)
+def test_other_formats_are_refused_as_the_model_loads(launch, tmp_path, body, message):
+    with pytest.raises(ValueError, match=message):
+        launch(on_schedulers, FLAG, body, tmp_path, "fork")
+
+
+def lose_rank_1(rank):
+    from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+    from sglang.srt.runtime_context import get_server_args
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    from ll_ep import PeerTimeout
+
+    dispatcher = new_dispatcher()
+    dispatcher.prebuild()
+    if rank == 1:
+        return None
+    streamer = SchedulerOutputStreamer(
+        send_to_detokenizer=None,
+        tree_cache=None,
+        server_args=get_server_args(),
+        is_generation=True,
+        spec_algorithm=SpeculativeAlgorithm.NONE,
+        skip_tokenizer_init=True,
+        enable_hicache_storage=lambda: False,
+    )
+    streamer.stream_output([], return_logprob=False)
+    with pytest.raises(PeerTimeout):
+        dispatcher.dispatch(**Layer(rank, 3).inputs)
+    # After a replayed graph, this is where it is first raised.
+    with pytest.raises(PeerTimeout) as raised:
+        streamer.stream_output([], return_logprob=False)
+    return list(raised.value.ranks)
+
+
+def test_a_silent_peer_fails_the_step_and_its_output(launch, tmp_path):
+    assert launch(on_schedulers, f"{FLAG} --watchdog-timeout 2", lose_rank_1, tmp_path, "fork") == [[1], None]
