@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import os
 import statistics
 import time
@@ -28,22 +29,27 @@ class Workload:
     """One rank's tokens, with experts that multiply a row by a number of their own."""
 
     def __init__(self, buffer: Any, tokens: int, options: argparse.Namespace) -> None:
+        self.draw_tokens(buffer, tokens, options)
+        (values, scales), _, handle, _, _ = self.dispatch()
+        self.y = torch.empty_like(values, dtype=torch.bfloat16)
+        for index, factor in enumerate(self.factors.chunk(dist.get_world_size())[dist.get_rank()]):
+            row_scales = scales[index].repeat_interleave(128, dim=1)[:, : options.hidden]
+            self.y[index] = values[index].float() * row_scales * factor
+        self.check(self.combine(handle)[0])
+
+    def draw_tokens(self, buffer: Any, tokens: int, options: argparse.Namespace) -> None:
         self.buffer, self.cap = buffer, options.cap
         self.experts = options.local_experts * dist.get_world_size()
         torch.manual_seed(dist.get_rank())
         self.x = torch.randn(tokens, options.hidden, device="cuda").bfloat16()
         self.weights, self.ids = torch.rand(tokens, self.experts, device="cuda").topk(options.topk)
+        self.factors = torch.linspace(0.5, 2, self.experts, device="cuda")
 
-        (values, scales), _, handle, _, _ = self.dispatch()
-        factors = torch.linspace(0.5, 2, self.experts, device="cuda")
-        self.y = torch.empty_like(values, dtype=torch.bfloat16)
-        for index, factor in enumerate(factors.chunk(dist.get_world_size())[dist.get_rank()]):
-            row_scales = scales[index].repeat_interleave(128, dim=1)[:, : options.hidden]
-            self.y[index] = values[index].float() * row_scales * factor
-        expected = self.x * (self.weights * factors[self.ids]).sum(1, keepdim=True)
-        error = float((self.combine(handle)[0] - expected).norm() / expected.norm())
+    def check(self, out: torch.Tensor) -> None:
+        expected = self.x * (self.weights * self.factors[self.ids]).sum(1, keepdim=True)
+        error = float((out - expected).norm() / expected.norm())
         if not error < FP8_ERROR_LIMIT:
-            raise RuntimeError(f"the result at {tokens} tokens is wrong, by {error:.3f}")
+            raise RuntimeError(f"the result at {len(out)} tokens is wrong, by {error:.3f}")
 
     def dispatch(self) -> Any:
         return self.buffer.low_latency_dispatch(self.x, self.ids, self.cap, self.experts)
@@ -51,9 +57,31 @@ class Workload:
     def combine(self, handle: Any) -> Any:
         return self.buffer.low_latency_combine(self.y, self.ids, self.weights, handle)
 
+    def round_trip(self) -> None:
+        self.combine(self.dispatch()[2])
+
     def round_trips(self) -> None:
         for _ in range(TRIPS_PER_GRAPH):
-            self.combine(self.dispatch()[2])
+            self.round_trip()
+
+
+class TokenMajorWorkload(Workload):
+    """The same tokens in ll_ep's other layout. They travel as BF16, so no quantising goes untimed."""
+
+    def __init__(self, buffer: Any, tokens: int, options: argparse.Namespace) -> None:
+        self.draw_tokens(buffer, tokens, options)
+        rows, ids, weights, handle, _ = self.dispatch()
+        self.y = (rows * (weights * self.factors[ids]).sum(1, keepdim=True)).bfloat16()
+        self.check(self.combine(handle)[0])
+
+    def dispatch(self) -> Any:
+        return self.buffer.dispatch_tokens(self.x, self.ids, self.weights, self.cap, self.experts)
+
+    def combine(self, handle: Any) -> Any:
+        return self.buffer.combine_tokens(self.y, handle)
+
+    def round_trip(self) -> None:
+        self.combine(self.dispatch()[3])
 
 
 def median_us(sample_seconds: Callable[[], float]) -> float:
@@ -125,13 +153,16 @@ def main() -> None:
         if name == "ll_ep":
             settings["max_sms"] = options.max_sms
         buffer = buffer_type(dist.group.WORLD, 0, nbytes, low_latency_mode=True, **settings)
-        for tokens in options.tokens:
-            workload = Workload(buffer, tokens, options)
+        layouts: dict[str, type[Workload]] = {name: Workload}
+        if hasattr(buffer, "dispatch_tokens"):
+            layouts["token-major"] = TokenMajorWorkload
+        for (label, layout), tokens in itertools.product(layouts.items(), options.tokens):
+            workload = layout(buffer, tokens, options)
             in_graph, on_host = device_us(workload), host_us(workload)
             ratio = first_times.setdefault(tokens, in_graph) / in_graph
             if dist.get_rank() == 0:
                 print(
-                    f"{name:>14} {tokens:>5} tokens  {nbytes / 2**20:6.0f} MiB  trip {in_graph:7.1f} us "
+                    f"{label:>14} {tokens:>5} tokens  {nbytes / 2**20:6.0f} MiB  trip {in_graph:7.1f} us "
                     f"({ratio:.2f}x)  eager call on the host {on_host / 2:5.1f} us",
                     flush=True,
                 )

@@ -1,0 +1,42 @@
+"""What selecting ll_ep turns on in vLLM's configuration, and what it refuses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+KEY, NAME = "ep_backend", "ll_ep"
+# vLLM's list of backends is closed, and this name allows full graphs and dual-batch overlap.
+PRESENTED_AS = "deepep_low_latency"
+MAX_MICRO_BATCHES = 2
+
+
+def is_selected(additional_config: object) -> bool:
+    return isinstance(additional_config, dict) and additional_config.get(KEY) == NAME
+
+
+def refuse(problem: str, remedy: str) -> ValueError:
+    return ValueError(f"--ep-backend {NAME} {problem}: {remedy}")
+
+
+def turn_on(engine_args: Any) -> None:
+    if engine_args.all2all_backend not in ("auto", PRESENTED_AS):
+        raise refuse(f"replaces --all2all-backend {engine_args.all2all_backend}", "pass only one of them")
+    for option in ("enable_fault_tolerance", "enable_elastic_ep", "enable_lora"):
+        if getattr(engine_args, option):
+            raise refuse(f"does not support --{option.replace('_', '-')}", "leave one of them out")
+    engine_args.enable_expert_parallel = True
+    engine_args.all2all_backend = PRESENTED_AS
+
+
+def check_config(config: Any) -> None:
+    parallel = config.parallel_config
+    if parallel.data_parallel_size < 2:
+        raise refuse("moves tokens between data-parallel ranks", "pass --data-parallel-size 2 or more")
+    if parallel.ubatch_size > MAX_MICRO_BATCHES:
+        raise refuse(
+            f"overlaps at most {MAX_MICRO_BATCHES} micro-batches", "pass --enable-dbo, not --ubatch-size"
+        )
+    if config.model_config.dtype not in (torch.bfloat16, torch.float16):
+        raise refuse(f"does not send {config.model_config.dtype}", "pass --dtype bfloat16")
