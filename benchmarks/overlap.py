@@ -83,13 +83,12 @@ def main() -> None:
     pair = Pair()
     for overlap in (True, False):
         graphs = pair.capture(overlap)
-        on_time, late = (
-            statistics.median(pair.step_us(graphs, delay) for _ in range(SAMPLES)) for delay in (0, DELAY_US)
-        )
+        # In pairs, so that a drifting clock falls on both.
+        pairs = [(pair.step_us(graphs, 0), pair.step_us(graphs, DELAY_US)) for _ in range(SAMPLES)]
+        step = statistics.median(on_time for on_time, _ in pairs)
+        growth = statistics.median(late - on_time for on_time, late in pairs)
         label = "with hooks" if overlap else "without"
-        print(
-            f"{label:>10}: {on_time:.0f} us a step, {late - on_time:+.1f} if the peer is {DELAY_US} us late"
-        )
+        print(f"{label:>10}: {step:.0f} us a step, {growth:+.1f} if the peer is {DELAY_US} us late")
 
 
 if __name__ == "__main__":

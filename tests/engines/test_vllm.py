@@ -65,6 +65,7 @@ def test_the_python_equivalent(model):
     [
         (FLAG[:2], "pass --data-parallel-size 2"),
         ([*FLAG, "--all2all-backend", "nixl_ep"], "pass only one"),
+        ([*FLAG, "--additional-config", '{"ep_layout": "row"}'], "pass one of"),
         ([*FLAG, "--enable-lora"], "does not support --enable-lora"),
         ([*FLAG, "--dtype", "float32"], "pass --dtype bfloat16"),
     ],

@@ -32,7 +32,12 @@ SETUPS = {
     "expert-major": ("bf16", BATCHED, "LlEpExpertMajor"),
     "expert-major-overlap": ("bf16", BATCHED + OVERLAP, "LlEpExpertMajor"),
     "token-major-fp8": ("fp8", [], "LlEpTokenMajor"),
-    "expert-major-fp8": ("fp8", BATCHED, "LlEpExpertMajor"),
+    "expert-major-fp8": ("fp8", ["--additional-config", '{"ep_layout":"expert"}'], "LlEpExpertMajor"),
+    "redundant-experts": (
+        "bf16",
+        ["--enable-eplb", "--eplb-config", '{"num_redundant_experts":2}'],
+        "LlEpTokenMajor",
+    ),
     "hidden-2880": ("hidden-2880", [], "LlEpTokenMajor"),
 }
 COMMON = (

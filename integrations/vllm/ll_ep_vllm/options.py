@@ -10,10 +10,15 @@ KEY, NAME = "ep_backend", "ll_ep"
 # vLLM's list of backends is closed, and this name allows full graphs and dual-batch overlap.
 PRESENTED_AS = "deepep_low_latency"
 MAX_MICRO_BATCHES = 2
+LAYOUT_KEY, LAYOUTS = "ep_layout", ("auto", "expert")
 
 
 def is_selected(additional_config: object) -> bool:
     return isinstance(additional_config, dict) and additional_config.get(KEY) == NAME
+
+
+def wants_batched_kernels(additional_config: dict[str, Any]) -> bool:
+    return additional_config.get(LAYOUT_KEY) == "expert"
 
 
 def refuse(problem: str, remedy: str) -> ValueError:
@@ -26,6 +31,8 @@ def turn_on(engine_args: Any) -> None:
     for option in ("enable_fault_tolerance", "enable_elastic_ep", "enable_lora"):
         if getattr(engine_args, option):
             raise refuse(f"does not support --{option.replace('_', '-')}", "leave one of them out")
+    if (layout := engine_args.additional_config.get(LAYOUT_KEY, "auto")) not in LAYOUTS:
+        raise refuse(f"has no {LAYOUT_KEY} {layout!r}", f"pass one of {LAYOUTS}")
     engine_args.enable_expert_parallel = True
     engine_args.all2all_backend = PRESENTED_AS
 

@@ -21,12 +21,13 @@ COMMUNICATOR = f"{COMMUNICATORS}.base_device_communicator:DeviceCommunicatorBase
 # The CPU's communicator takes the second whatever the backend is.
 MANAGERS = (f"{COMMUNICATORS}.all2all:DeepEPLLAll2AllManager", f"{COMMUNICATORS}.all2all:AgRsAll2AllManager")
 USES_DEEPEP = f"{MOE}.config:FusedMoEParallelConfig.use_deepep_ll_kernels"
+LAYOUT = f"{MOE}.config:FusedMoEConfig.activation_format"
 MAKER = f"{MOE}.all2all_utils:maybe_make_prepare_finalize"
 STEP_ENDS = (
     "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
     "vllm.v1.worker.gpu_worker:Worker.execute_dummy_batch",
 )
-SEAMS = (COMMUNICATOR, *MANAGERS, USES_DEEPEP, MAKER, *STEP_ENDS)
+SEAMS = (COMMUNICATOR, *MANAGERS, USES_DEEPEP, LAYOUT, MAKER, *STEP_ENDS)
 MISSING = (ImportError, AttributeError)
 
 
@@ -93,20 +94,23 @@ def _make_communicator(original: Any, *args: Any, **kwargs: Any) -> None:
     """The first place in a worker that knows the configuration, and comes before any MoE layer."""
     from vllm.config import get_current_vllm_config_or_none
 
-    if options.is_selected(getattr(get_current_vllm_config_or_none(), "additional_config", None)):
-        _take_over_worker()
+    additional_config = getattr(get_current_vllm_config_or_none(), "additional_config", {})
+    if options.is_selected(additional_config):
+        _take_over_worker(options.wants_batched_kernels(additional_config))
     original(*args, **kwargs)
 
 
 @functools.cache
-def _take_over_worker() -> None:
+def _take_over_worker(batched: bool) -> None:
     from .manager import LlEpAll2AllManager
-    from .prepare_finalize import make_prepare_finalize
+    from .prepare_finalize import LlEpExpertMajor, make_prepare_finalize
 
     for seam in MANAGERS:
         replace(seam, LlEpAll2AllManager)
     # Otherwise vLLM pads hidden to one of DeepEP's sizes, and allows only its batched kernels.
     replace(USES_DEEPEP, False)
+    if batched:
+        replace(LAYOUT, LlEpExpertMajor.activation_format)
 
     name, theirs = MAKER.partition(":")[2], pkgutil.resolve_name(MAKER)
     wrap(MAKER, make_prepare_finalize)

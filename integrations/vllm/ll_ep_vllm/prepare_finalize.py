@@ -38,9 +38,7 @@ def make_prepare_finalize(vllms_own: Callable[..., Any], *args: Any, **kwargs: A
         raise refuse(f"sends unquantised or block-FP8 activations, not {given}", "use another backend")
     batched = moe.activation_format.is_batched
     if batched and moe.in_dtype != torch.bfloat16:
-        raise refuse(
-            "feeds batched kernels only from BF16", "pass --dtype bfloat16, or another --moe-backend"
-        )
+        raise refuse("feeds batched kernels only from BF16", "pass --dtype bfloat16")
     buffer = (call.get("all2all_manager") or get_ep_all2all_manager()).buffer_for(moe)
     return (LlEpExpertMajor if batched else LlEpTokenMajor)(buffer, moe.max_num_tokens)
 
