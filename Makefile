@@ -6,7 +6,7 @@ TORCH := torch
 INSTALLED := $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/installed)
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: demo test test-gpu stress memcheck bench lint
+.PHONY: demo test test-gpu test-engines-gpu stress memcheck bench lint
 
 demo: $(INSTALLED)
 	$(PYTHON) -m ll_ep demo $(ARGS)
@@ -16,7 +16,11 @@ test: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(PYTHON) -c 'import torch; torch.cuda.init()'
-	$(PYTHON) -m pytest -m gpu $(ARGS)
+	$(PYTHON) -m pytest -m gpu --ignore tests/engines $(ARGS)
+
+# For an environment that has vLLM or SGLang, and ll_ep with its kernels: pass its PYTHON.
+test-engines-gpu:
+	$(PYTHON) -m pytest -m gpu tests/engines $(ARGS)
 
 stress: $(INSTALLED)
 	$(PYTHON) -m tests.stress $(ARGS)
@@ -29,6 +33,7 @@ memcheck: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/latency.py $(ARGS)
+	$(PYTHON) -m benchmarks.overlap
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .
