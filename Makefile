@@ -39,7 +39,7 @@ lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES) $(wildcard tests/*.cpp)
+	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES) $(wildcard tests/*.cpp tests/checker/*)
 
 .venv/installed: pyproject.toml setup.py $(NATIVE_SOURCES)
 	python3 -m venv .venv

@@ -57,7 +57,8 @@ void test_stamps_from_zeros_and_across_wraps() {
   for (const Epoch start : {Epoch{0}, Epoch{1} << 16, Epoch{1} << 31, Epoch{1} << 32}) {
     std::memset(memory, 0, sizeof(memory));
     const Epoch first = start ? start - 300 : 1;
-    if (start) {
+    if (start) {  // As the calls before it would have left the mailbox.
+      for (const Epoch earlier : {first - 2, first - 1}) sender.post_header(kDispatch, 1, earlier, {7, 0, 1});
       for (int stamp = 0; stamp < kStamps; ++stamp) sender.post_stamp(kDispatch, 1, first - 1, stamp);
     }
     for (Epoch epoch = first; epoch < first + 600; ++epoch)
