@@ -14,6 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("csrc")
+MODULES = {"internode_ll": "_kernels"}
 
 
 def find_nvcc() -> str | None:
@@ -49,9 +50,16 @@ class BuildWithNvcc(build_ext):
         subprocess.check_call([NVCC, *flags, "-shared", *objects.values(), "-o", target])
 
 
+def extension(folder: Path) -> Extension:
+    """A folder with a binding is a module. Its *.nvshmem.cu are compiled where NVSHMEM is installed."""
+    sources = [path for path in sorted(folder.glob("*.c[up]*")) if path.suffixes in ([".cpp"], [".cu"])]
+    return Pybind11Extension(
+        f"ll_ep.{MODULES.get(folder.name, f'_{folder.name}_kernels')}", list(map(str, sources))
+    )
+
+
 NVCC = find_nvcc()
-sources = sorted(str(path) for pattern in ("*.cpp", "*.cu") for path in SOURCES.rglob(pattern))
 setup(
-    ext_modules=[Pybind11Extension("ll_ep._kernels", sources)] if NVCC else [],
+    ext_modules=[extension(path.parent) for path in sorted(SOURCES.glob("*/binding.cpp"))] if NVCC else [],
     cmdclass={"build_ext": BuildWithNvcc},
 )

@@ -1,36 +1,23 @@
-"""The public API. A call is checked here, once, and then handed to the backend."""
+"""The public class: its creation and its end. Each family of calls has a module of its own."""
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import checks
 from .backends import open_backend
-from .backends.base import Backend, Settings, Tokens
-from .errors import Cause, error_for
-from .flights import Flight, Flights
-from .handle import Handle, TokenHandle
-from .layout import BufferLayout
-from .plan import Plan
+from .backends.base import Links, Settings
+from .low_latency import LowLatencyCalls
+from .recovery import RecoveryCalls
 from .rendezvous import Communicator, Rendezvous
-from .shape import MAX_RANKS, MAX_TOPK, Format, Shape, within
-from .streams import EventOverlap
+from .shape import MAX_RANKS, within
 
 __all__ = ["Buffer"]
 
-Hook = Callable[[], None]
-Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
 
-TOKEN_FORMATS = {torch.bfloat16: Format.TOKENS_BF16, torch.float16: Format.TOKENS_FP16}
-
-
-class Buffer:
+class Buffer(LowLatencyCalls, RecoveryCalls):
     """Expert-parallel dispatch and combine among the ranks of a group. See docs/api.md.
 
     Every rank of the group creates it, and then makes the same calls in the same order.
@@ -54,50 +41,41 @@ class Buffer:
         backend: str | None = None,
         timeout_s: float = 300.0,
         max_sms: int | None = None,
+        ranks_per_node: int | None = None,
     ) -> None:
         """
         Args:
             group: The ranks. Its own backend does not matter. `comm`, from mpi4py, can stand in for it.
             num_nvl_bytes: Sizes normal mode's memory in DeepEP. None is allocated here.
             num_rdma_bytes: From `get_low_latency_rdma_size_hint`.
-            num_qps_per_rank: Sizes a network link. Ranks of one node have none.
+            num_qps_per_rank: Queue pairs to each rank of another node, with NVSHMEM's IBGDA transport.
+            allow_nvlink_for_low_latency_mode: If false, reach even this node's ranks over the network.
+            allow_mnnvl: Use NVLink between nodes that have it. `use_fabric` means the same.
             explicitly_destroy: Keep the memory until `destroy()`, even if this object is collected.
+            enable_shrink: Mask a silent peer and go on without it, instead of raising.
             device: By default the current CUDA device, or the CPU where there is none.
             backend: "cuda" or "torch". By default it follows from the device and the topology.
             timeout_s: The longest wait for a peer, after which `PeerTimeout` is raised.
             max_sms: The most SMs that one kernel occupies. By default, all.
+            ranks_per_node: Take each run of this many ranks for a node, even within one machine.
         """
-        _refuse_unbuilt(
-            {
-                "low_latency_mode=False": not low_latency_mode,
-                "allow_nvlink_for_low_latency_mode=False": not allow_nvlink_for_low_latency_mode,
-                "allow_mnnvl=True": allow_mnnvl,
-                "use_fabric=True": use_fabric,
-                "enable_shrink=True": enable_shrink,
-            }
+        if not low_latency_mode:
+            raise NotImplementedError("ll_ep does not offer low_latency_mode=False: pass the opposite value")
+        links = Links.checked(
+            ranks_per_node, num_qps_per_rank, allow_nvlink_for_low_latency_mode, allow_mnnvl or use_fabric
         )
-        if not 0 < timeout_s < math.inf:
-            raise ValueError(f"timeout_s is {timeout_s}, but must be a positive, finite number of seconds")
-        settings = Settings.checked(num_rdma_bytes, device, backend, timeout_s, max_sms)
+        settings = Settings.checked(num_rdma_bytes, device, backend, timeout_s, max_sms, enable_shrink, links)
         rendezvous = Rendezvous(group, comm, timeout_s)
         within("the number of ranks", rendezvous.ranks, 1, MAX_RANKS, "use a buffer per subgroup")
         opened = open_backend(rendezvous, settings)
 
-        self.rank = rendezvous.rank
+        super().__init__(rendezvous, settings.device, opened)
         self.group = comm if group is None else group
-        self.group_size = rendezvous.ranks
         self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = opened.settings.nbytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
-        self.device = settings.device
         self.backend = opened.name
-        self._backend: Backend | None = opened
-        self._identity = object()
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._dispatches = Flights("dispatch")
-        self._combines = Flights("combine")
-        self._has_raised = False
         if not explicitly_destroy:
             # At exit the process frees it all, with no need to wait for anything.
             weakref.finalize(self, opened.close).atexit = False
@@ -119,261 +97,3 @@ class Buffer:
         if wait:
             self._open_backend().wait()
         self._sound_backend()
-
-    @staticmethod
-    def get_low_latency_rdma_size_hint(
-        num_max_dispatch_tokens_per_rank: int,
-        hidden: int,
-        num_ranks: int,
-        num_experts: int,
-        *,
-        num_topk: int | None = None,
-    ) -> int:
-        """The `num_rdma_bytes` that takes any routing in any format, for top-k up to `num_topk` or 32."""
-        topk = MAX_TOPK if num_topk is None else num_topk
-        shape = Shape.checked(
-            num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts, topk, Format.BF16
-        )
-        return BufferLayout.holding(shape).nbytes
-
-    def clean_low_latency_buffer(
-        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
-    ) -> None:
-        """Check that the shape fits. No control word ever needs clearing, so captured graphs stay valid."""
-        self._sound_backend()
-        self._plan(num_max_dispatch_tokens_per_rank, hidden, num_experts, 1, Format.BF16)
-
-    def low_latency_dispatch(
-        self,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        num_max_dispatch_tokens_per_rank: int,
-        num_experts: int,
-        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
-        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
-        use_fp8: bool = True,
-        round_scale: bool = False,
-        use_ue8m0: bool = False,
-        async_finish: bool = False,
-        return_recv_hook: bool = False,
-    ) -> tuple[Rows, torch.Tensor, Handle, EventOverlap, Hook | None]:
-        """Send each row of `x` to the experts that its row of `topk_idx` names.
-
-        Returns the rows as [local experts, ranks * cap, hidden] (with their scales, for FP8), how many
-        each expert got, a handle for combine, an event for `async_finish`, and a hook for
-        `return_recv_hook`. The first three hold their values once the event or the hook has been used.
-        """
-        backend = self._sound_backend()
-        device, cap = self.device, num_max_dispatch_tokens_per_rank
-        tokens, hidden, topk = checks.check_tokens(x, topk_idx, device)
-        plan = self._plan(cap, hidden, num_experts, topk, Format.from_flags(use_fp8, round_scale, use_ue8m0))
-        checks.check_cap(tokens, cap)
-        cumulative = cumulative_local_expert_recv_stats
-        if cumulative is not None:
-            name, size = "cumulative_local_expert_recv_stats", (plan.local_experts,)
-            checks.check_output(name, cumulative, torch.int32, device, size, "one count per local expert")
-        waited = checks.wait_stats_row(
-            "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, self.rank, self.group_size, device
-        )
-        checks.check_finish(async_finish, return_recv_hook)
-        self._dispatches.free_next_slot()
-        values, scales, counts = plan.new_outputs()
-
-        def run() -> Handle:
-            routing, receive = backend.dispatch(plan, x, topk_idx, values, scales, counts, cumulative, waited)
-            return Handle(plan, tokens, routing, self._dispatches.start(receive, return_recv_hook))
-
-        if async_finish and backend.streams:
-            handle, event = backend.streams.run_aside(
-                run, (x, topk_idx, values, scales, counts, cumulative, waited)
-            )
-        else:
-            handle, event = run(), EventOverlap()
-        return (
-            values if scales is None else (values, scales),
-            counts,
-            handle,
-            event,
-            self._hook(handle.flight),
-        )
-
-    def low_latency_combine(
-        self,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        handle: Handle,
-        use_logfmt: bool = False,
-        zero_copy: bool = False,
-        async_finish: bool = False,
-        return_recv_hook: bool = False,
-        out: torch.Tensor | None = None,
-        combine_wait_recv_cost_stats: torch.Tensor | None = None,
-    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-        """Return the experts' rows `x` to their tokens, and sum each token's rows by `topk_weights`.
-
-        Returns the sums as [tokens, hidden], an event for `async_finish`, and a hook for
-        `return_recv_hook`. With `zero_copy`, the rows are those of `get_next_low_latency_combine_buffer`.
-        """
-        backend = self._sound_backend(mid_trip=True)
-        if use_logfmt:
-            _refuse_unbuilt({"use_logfmt=True": True})
-        device, plan = self.device, self._plan_of(handle)
-        choices_size, out_size = (handle.tokens, plan.shape.topk), (handle.tokens, plan.shape.hidden)
-        checks.check_tensor(
-            "x", x, checks.ROW_TYPES, device, plan.rows_size, "the shape that dispatch returned"
-        )
-        checks.check_tensor("topk_idx", topk_idx, checks.ID_TYPES, device, choices_size, "as in the dispatch")
-        checks.check_tensor(
-            "topk_weights", topk_weights, (torch.float32,), device, choices_size, "one per id"
-        )
-        if out is not None:
-            checks.check_output("out", out, torch.bfloat16, device, out_size, "the shape that was dispatched")
-        waited = checks.wait_stats_row(
-            "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, self.rank, self.group_size, device
-        )
-        checks.check_finish(async_finish, return_recv_hook)
-        rows = handle.combine_buffer if zero_copy else x
-        if rows is None:
-            raise ValueError(
-                "zero_copy=True sends get_next_low_latency_combine_buffer(handle): fill that first"
-            )
-        self._free_combine_slot(handle)
-        sums = torch.empty(out_size, dtype=torch.bfloat16, device=device) if out is None else out
-
-        def run() -> Flight | None:
-            receive = backend.combine(plan, handle.routing, rows, (topk_idx, topk_weights), sums, waited)
-            return self._combines.start(receive, return_recv_hook)
-
-        if async_finish and backend.streams:
-            flight, event = backend.streams.run_aside(run, (rows, topk_idx, topk_weights, sums, waited))
-        else:
-            flight, event = run(), EventOverlap()
-        return sums, event, self._hook(flight)
-
-    def get_next_low_latency_combine_buffer(self, handle: Handle) -> torch.Tensor:
-        """The BF16 tensor, shaped as dispatch's rows, that `zero_copy=True` sends for this handle."""
-        self._sound_backend(mid_trip=True)
-        plan = self._plan_of(handle)
-        if handle.combine_buffer is None:
-            handle.combine_buffer = torch.empty(plan.rows_size, dtype=torch.bfloat16, device=self.device)
-        return handle.combine_buffer
-
-    def dispatch_tokens(
-        self,
-        x: Rows,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor,
-        num_max_dispatch_tokens_per_rank: int,
-        num_experts: int,
-        *,
-        return_recv_hook: bool = False,
-    ) -> tuple[Rows, torch.Tensor, torch.Tensor, TokenHandle, Hook | None]:
-        """Send each token once to every rank that has one of its experts: the token-major layout.
-
-        `x` is BF16 or FP16, or a pair of 8-bit values and their scales. Returns the same, then ids and
-        weights, all with ranks * cap rows; a handle; and a hook for `return_recv_hook`. An id is -1 and
-        its weight zero unless the expert is this rank's. A row with no other id holds anything.
-        """
-        backend = self._sound_backend()
-        device, cap = self.device, num_max_dispatch_tokens_per_rank
-        values, scales = x if isinstance(x, tuple) else (x, None)
-        dtypes = checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES
-        tokens, hidden, topk = checks.check_tokens(values, topk_idx, device, dtypes)
-        checks.check_tensor(
-            "topk_weights", topk_weights, (torch.float32,), device, (tokens, topk), "one per id"
-        )
-        scale_words = 0 if scales is None else checks.check_scales(scales, tokens, device)
-        wire_format = TOKEN_FORMATS.get(values.dtype, Format.TOKENS_QUANTISED)
-        plan = self._plan(cap, hidden, num_experts, topk, wire_format, scale_words)
-        checks.check_cap(tokens, cap)
-        self._dispatches.free_next_slot()
-
-        sent = Tokens(values, scales, topk_idx, topk_weights)
-        received = sent.with_rows(plan.shape.expert_rows)
-        routing, receive = backend.dispatch_tokens(plan, sent, received)
-        handle = TokenHandle(plan, tokens, routing, self._dispatches.start(receive, return_recv_hook))
-        rows = received.values if received.scales is None else (received.values, received.scales)
-        return rows, received.ids, received.weights, handle, self._hook(handle.flight)
-
-    def combine_tokens(
-        self,
-        x: torch.Tensor,
-        handle: TokenHandle,
-        *,
-        out: torch.Tensor | None = None,
-        return_recv_hook: bool = False,
-    ) -> tuple[torch.Tensor, Hook | None]:
-        """Return one weighted BF16 or FP16 row for each row of `dispatch_tokens`, and sum them by token.
-
-        Returns the sums as [tokens, hidden], and a hook for `return_recv_hook`.
-        """
-        backend = self._sound_backend(mid_trip=True)
-        device, shape = self.device, self._plan_of(handle, TokenHandle).shape
-        rows_size, out_size = (shape.expert_rows, shape.hidden), (handle.tokens, shape.hidden)
-        checks.check_tensor(
-            "x", x, checks.TOKEN_ROW_TYPES, device, rows_size, "the shape that dispatch returned"
-        )
-        if out is not None:
-            checks.check_output("out", out, x.dtype, device, out_size, "the shape that was dispatched")
-        plan = self._plan(shape.cap, shape.hidden, shape.experts, shape.topk, TOKEN_FORMATS[x.dtype])
-        self._free_combine_slot(handle)
-        sums = x.new_empty(out_size) if out is None else out
-        receive = backend.combine(plan, handle.routing, x[None], None, sums, None)
-        return sums, self._hook(self._combines.start(receive, return_recv_hook))
-
-    def _open_backend(self) -> Backend:
-        if self._backend is None:
-            raise RuntimeError("this buffer has been destroyed: create a new one")
-        return self._backend
-
-    def _sound_backend(self, mid_trip: bool = False) -> Backend:
-        """The backend, unless it has reported a fault. This does not wait."""
-        backend = self._open_backend()
-        if faults := backend.faults():
-            # A skipped id leaves the ranks in step, so the round trip that it is part of may finish.
-            harmless = mid_trip and all(fault.cause == Cause.BAD_ID for fault in faults)
-            if self._has_raised or not harmless:
-                self._has_raised = True
-                raise error_for(faults, self.rank, backend.settings.timeout_s)
-        return backend
-
-    def _plan(
-        self, cap: int, hidden: int, experts: int, topk: int, wire_format: Format, scale_words: int = 0
-    ) -> Plan:
-        key = (cap, hidden, experts, topk, wire_format, scale_words)
-        if (plan := self._plans.get(key)) is None:
-            shape = Shape.checked(cap, hidden, self.group_size, experts, topk, wire_format, scale_words)
-            plan = self._plans[key] = Plan(shape, self.rank, self.device, self.num_rdma_bytes, self._identity)
-        return plan
-
-    def _plan_of(self, handle: Handle | TokenHandle, kind: type[Handle | TokenHandle] = Handle) -> Plan:
-        if not isinstance(handle, kind) or handle.plan.owner is not self._identity:
-            maker = "low_latency_dispatch" if kind is Handle else "dispatch_tokens"
-            raise ValueError(f"handle is not from this buffer's {maker}: pass the one that it returned")
-        return handle.plan
-
-    def _free_combine_slot(self, handle: Handle | TokenHandle) -> None:
-        if handle.flight is not None and handle.flight.pending:
-            raise RuntimeError("this handle's dispatch has not been received: call its hook first")
-        self._combines.free_next_slot()
-
-    def _hook(self, flight: Flight | None) -> Hook | None:
-        if flight is None:
-            return None
-
-        def hook() -> None:
-            backend = self._sound_backend(mid_trip=True)
-            if not flight.pending and backend.streams:
-                backend.streams.enter()  # It was received early, perhaps on another stream.
-            flight.land()
-
-        return hook
-
-
-def _refuse_unbuilt(options: dict[str, bool]) -> None:
-    if asked := [option for option, is_asked in options.items() if is_asked]:
-        raise NotImplementedError(
-            f"ll_ep does not offer {' or '.join(asked)}. It has low-latency mode, with BF16 combine, "
-            "over peer memory or torch.distributed: pass the opposite value"
-        )

@@ -42,6 +42,12 @@ class Flights:
         # The newer call was received first. Peers sent the older one before it, so this cannot wait.
         older.land()
 
+    def abandon(self) -> None:
+        """Their hooks then do nothing."""
+        for flight in self._slots:
+            if flight is not None:
+                flight.receive = None
+
     def start(self, receive: Callable[[], None], deferred: bool) -> Flight | None:
         flight = Flight(receive) if deferred else None
         self._slots.append(flight)

@@ -59,7 +59,7 @@ class Rendezvous:
             seconds = self.timeout.total_seconds()
             raise PeerTimeout(
                 f"rank {self.rank} waited {seconds:g} s in set-up for ranks {missing}: "
-                "every rank of the group must create the buffer",
+                "every rank of the group must create, or reset, the buffer",
                 missing,
             )
         return [json.loads(self._store.get(key)) for key in keys]

@@ -97,14 +97,9 @@ def test_a_refused_buffer_changes_no_state(rank):
         ({"timeout_s": 0}, "timeout_s is 0"),
         ({"timeout_s": torch.inf}, "timeout_s is inf"),
         ({"max_sms": 1}, "at least 2"),
+        ({"ranks_per_node": 0}, "ranks_per_node is 0"),
     ]
-    unbuilt = {
-        "low_latency_mode": False,
-        "allow_nvlink_for_low_latency_mode": False,
-        "allow_mnnvl": True,
-        "use_fabric": True,
-        "enable_shrink": True,
-    }
+    unbuilt = {"low_latency_mode": False}
     if rank.index == 0:
         refuses(ll_ep.Buffer, good, mistakes)
         for name, value in unbuilt.items():

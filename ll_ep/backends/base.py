@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 
 from ..errors import Fault
 from ..plan import Plan
+from ..shape import MAX_RANKS, within
 from ..streams import StreamOrder
 
 Receive = Callable[[], None]
@@ -21,12 +23,30 @@ MIN_SMS = 2  # dispatch_send has one block for the routing, and the others for t
 
 
 @dataclass(frozen=True)
+class Links:
+    """How ranks may reach each other."""
+
+    ranks_per_node: int | None = None
+    queue_pairs: int = 24
+    nvlink: bool = True
+    fabric: bool = False
+
+    @staticmethod
+    def checked(ranks_per_node: int | None, queue_pairs: int, nvlink: bool, fabric: bool) -> Links:
+        if ranks_per_node is not None:
+            ranks_per_node = within("ranks_per_node", ranks_per_node, 1, MAX_RANKS, "or leave it out")
+        return Links(ranks_per_node, operator.index(queue_pairs), bool(nvlink), bool(fabric))
+
+
+@dataclass(frozen=True)
 class Settings:
     nbytes: int
     device: torch.device
     backend: str | None
     timeout_s: float
     max_sms: int | None
+    shrink: bool = False
+    links: Links = Links()
 
     @staticmethod
     def checked(
@@ -35,7 +55,11 @@ class Settings:
         backend: str | None,
         timeout_s: float,
         max_sms: int | None,
+        shrink: bool,
+        links: Links,
     ) -> Settings:
+        if not 0 < timeout_s < math.inf:
+            raise ValueError(f"timeout_s is {timeout_s}, but must be a positive, finite number of seconds")
         if operator.index(nbytes) <= 0:
             raise ValueError(f"num_rdma_bytes is {nbytes}: pass Buffer.get_low_latency_rdma_size_hint(...)")
         if backend is not None and backend not in BACKEND_NAMES:
@@ -45,7 +69,7 @@ class Settings:
         chosen = _full_device(device)
         if backend == "cuda" and chosen.type != "cuda":
             raise ValueError(f"backend='cuda' needs a CUDA device, not {chosen}: leave backend out")
-        return Settings(int(nbytes), chosen, backend, timeout_s, max_sms)
+        return Settings(int(nbytes), chosen, backend, timeout_s, max_sms, bool(shrink), links)
 
 
 def _full_device(device: torch.device | str | int | None) -> torch.device:
@@ -135,6 +159,26 @@ class Backend(ABC):
     @abstractmethod
     def faults(self) -> list[Fault]:
         """All that has been reported so far. It does not wait."""
+
+    def set_masks(self, peers: range, masked: bool) -> None:
+        """For the calls that follow."""
+        raise NotImplementedError
+
+    def read_masks(self, out: torch.Tensor) -> None:
+        """As they stand after the queued work."""
+        raise NotImplementedError
+
+    def memory(self) -> torch.Tensor:
+        """The bytes whose zeroing restarts the protocol and clears the masks."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Wait until nothing that this rank has sent is still on its way."""
+        self.wait()
+
+    def restart(self) -> None:
+        """Return to the state after set-up. No live peer is sending."""
+        raise NotImplementedError
 
     @abstractmethod
     def wait(self) -> None:
