@@ -1,0 +1,86 @@
+// Python's view of the permutation kernels. Arguments are checked in Python.
+// ll_ep/_permute_kernels.pyi has the signatures.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "permute/kernels.h"
+#include "permute/map_binding.h"
+
+namespace py = pybind11;
+
+namespace ll_ep::permute {
+namespace {
+
+using Address = uintptr_t;
+using Where = std::tuple<int, int, Address>;  // Device, most SMs, stream.
+using Strided = std::pair<Address, int64_t>;
+using Arrays = std::tuple<Address, Address, Address, int, int>;
+
+template <typename T = char>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// No dependent launch: a kernel that starts early waits on SMs beyond those that the caller allowed.
+Launcher on(const Where& where) {
+  const auto [device, max_sms, stream] = where;
+  return {device, max_sms, false, reinterpret_cast<cudaStream_t>(stream)};
+}
+
+StridedRows strided(const Strided& rows) { return {at(rows.first), rows.second}; }
+
+RowArrays row_arrays(const Arrays& arrays) {
+  const auto [values, scales, weights, value_bytes, scale_words] = arrays;
+  return {at(values), at<uint32_t>(scales), at<float>(weights), value_bytes, scale_words};
+}
+
+void scan(const Where& where, py::handle map, Address ids, bool wide_ids, Address scratch, Address report) {
+  launch_scan(on(where), {map_from(map), at(ids), wide_ids, at<int>(scratch), at<ScanReport>(report)});
+}
+
+void scatter(const Where& where, py::handle map, const Strided& values, Address scales, Address weights,
+             const Arrays& out, bool clear_unused) {
+  launch_scatter(on(where), {map_from(map), strided(values), at<uint32_t>(scales), at<float>(weights),
+                             row_arrays(out), clear_unused});
+}
+
+void clear_padding(const Where& where, py::handle permutation, const Arrays& out, bool clear_unused) {
+  Map map = map_from(permutation);
+  map.tokens = 0;
+  launch_scatter(on(where), {map, {}, nullptr, nullptr, row_arrays(out), clear_unused});
+}
+
+void weighted_scatter(const Where& where, py::handle map, const Strided& values, Address weights,
+                      const Arrays& out, int element) {
+  launch_weighted_scatter(
+      on(where), {map_from(map), strided(values), nullptr, at<float>(weights), row_arrays(out), true},
+      static_cast<Element>(element));
+}
+
+void gather(const Where& where, py::handle map, const Strided& rows, Address weights, Address out,
+            int row_vectors, int element) {
+  launch_gather(on(where), {map_from(map), strided(rows), at<float>(weights), at<uint4>(out), row_vectors},
+                static_cast<Element>(element));
+}
+
+void dots(const Where& where, py::handle map, const Strided& tokens, const Strided& rows, Address out,
+          int row_vectors, int element) {
+  launch_dots(on(where), {map_from(map), strided(tokens), strided(rows), at<float>(out), row_vectors},
+              static_cast<Element>(element));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_permute_kernels, module) {
+  module.attr("MAX_SCAN_BLOCKS") = kMaxScanBlocks;
+  module.def("scan", scan);
+  module.def("scatter", scatter);
+  module.def("clear_padding", clear_padding);
+  module.def("weighted_scatter", weighted_scatter);
+  module.def("gather", gather);
+  module.def("dots", dots);
+}
+
+}  // namespace ll_ep::permute

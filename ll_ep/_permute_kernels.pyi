@@ -1,0 +1,40 @@
+"""csrc/permute/binding.cpp. A tensor is its address, and 0 is none."""
+
+from typing import TypeAlias
+
+from .permutation import Permutation
+
+Where: TypeAlias = tuple[int, int, int]  # Device, most SMs, stream.
+Strided: TypeAlias = tuple[int, int]  # Address, bytes from row to row.
+Arrays: TypeAlias = tuple[int, int, int, int, int]  # Values, scales, weights, value bytes, scale words.
+
+MAX_SCAN_BLOCKS: int
+
+def scan(where: Where, map: Permutation, ids: int, wide_ids: bool, scratch: int, report: int, /) -> None: ...
+def scatter(
+    where: Where,
+    map: Permutation,
+    values: Strided,
+    scales: int,
+    weights: int,
+    out: Arrays,
+    clear_unused: bool,
+    /,
+) -> None: ...
+def clear_padding(where: Where, map: Permutation, out: Arrays, clear_unused: bool, /) -> None: ...
+def weighted_scatter(
+    where: Where, map: Permutation, values: Strided, weights: int, out: Arrays, element: int, /
+) -> None: ...
+def gather(
+    where: Where, map: Permutation, rows: Strided, weights: int, out: int, row_vectors: int, element: int, /
+) -> None: ...
+def dots(
+    where: Where,
+    map: Permutation,
+    tokens: Strided,
+    rows: Strided,
+    out: int,
+    row_vectors: int,
+    element: int,
+    /,
+) -> None: ...

@@ -1,0 +1,90 @@
+"""permute and unpermute. A call is checked here, once."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+
+from .. import checks
+from ..shape import HIDDEN_MULTIPLE, MAX_HIDDEN, within
+from .gradients import Permute, Unpermute
+from .map import Permutation, check_dtype
+
+Rows = TypeVar("Rows", torch.Tensor, tuple[torch.Tensor, torch.Tensor])
+
+
+def permute(
+    x: Rows,
+    permutation: Permutation,
+    topk_weights: torch.Tensor | None = None,
+    *,
+    num_sms: int | None = None,
+    clear_unused: bool = True,
+) -> tuple[Rows, torch.Tensor | None]:
+    """Copy each token to a row of each of its experts. Padding is zeros.
+
+    `x` is BF16 or FP16, or a pair of 8-bit values and their scales. Returns the same with `num_rows` rows,
+    and each row's weight if there are `topk_weights`. `clear_unused=False` saves writing zeros to the rows
+    past the last expert's padding, which then hold anything.
+    """
+    _check_routing(permutation, topk_weights)
+    values, scales = x if isinstance(x, tuple) else (x, None)
+    dtypes = checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES
+    _check_rows(values, dtypes, permutation, permutation.num_tokens, "one for each row of topk_idx")
+    if scales is not None:
+        _check_kind("scales", scales, checks.SCALE_TYPES, permutation)
+        checks.check_scales(scales, permutation.num_tokens, permutation.device)
+    mover = permutation._mover(num_sms)
+    rows, row_scales, row_weights = Permute.apply(values, scales, topk_weights, mover, clear_unused)
+    permuted: Rows = rows if scales is None else (rows, row_scales)
+    return permuted, row_weights
+
+
+def unpermute(
+    x: torch.Tensor,
+    permutation: Permutation,
+    topk_weights: torch.Tensor | None = None,
+    *,
+    num_sms: int | None = None,
+) -> torch.Tensor:
+    """Sum each token's BF16 or FP16 rows by `topk_weights`, in FP32 and in top-k order.
+
+    With no weights, the experts have applied those that `permute` returned, and each row counts once.
+    """
+    _check_routing(permutation, topk_weights)
+    _check_rows(x, checks.TOKEN_ROW_TYPES, permutation, permutation.num_rows, "as permute returned")
+    sums: torch.Tensor = Unpermute.apply(x, topk_weights, permutation._mover(num_sms))
+    return sums
+
+
+def _check_kind(
+    name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], permutation: Permutation
+) -> None:
+    check_dtype(name, tensor, dtypes)
+    if tensor.device != permutation.device:
+        raise ValueError(
+            f"{name} is on {tensor.device}, but topk_idx was on {permutation.device}: move it there"
+        )
+
+
+def _check_rows(
+    x: torch.Tensor, dtypes: tuple[torch.dtype, ...], permutation: Permutation, rows: int, meaning: str
+) -> None:
+    _check_kind("x", x, dtypes, permutation)
+    if x.dim() != 2 or x.shape[0] != rows:
+        raise ValueError(f"x has shape {list(x.shape)}, but must be [{rows}, hidden]: {meaning}")
+    hidden = within("hidden", x.shape[1], HIDDEN_MULTIPLE, MAX_HIDDEN, "pad or split the rows")
+    if hidden % HIDDEN_MULTIPLE:
+        raise ValueError(f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad the rows")
+
+
+def _check_routing(permutation: Permutation, weights: torch.Tensor | None) -> None:
+    if not isinstance(permutation, Permutation):
+        raise ValueError(
+            f"permutation is a {type(permutation).__name__}: pass Permutation(topk_idx, num_experts)"
+        )
+    if weights is not None:
+        _check_kind("topk_weights", weights, (torch.float32,), permutation)
+        size = (permutation.num_tokens, permutation.topk)
+        checks.check_tensor("topk_weights", weights, (torch.float32,), permutation.device, size, "one per id")

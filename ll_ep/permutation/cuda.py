@@ -1,0 +1,108 @@
+"""Permutation by the CUDA kernels, on the current stream. Nothing here waits for the GPU."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from .. import _permute_kernels as kernels
+from ..layout import VECTOR_BYTES
+from .base import Mover, RowArrays
+
+ELEMENTS = {torch.bfloat16: 0, torch.float16: 1}
+WORD_BYTES = 4
+
+
+class CudaMover(Mover):
+    def scan(self, ids: torch.Tensor) -> torch.Tensor:
+        ids = ids.contiguous()
+        scratch = self.map.rows.new_empty(kernels.MAX_SCAN_BLOCKS, self.map.num_experts + 1)
+        report = ids.new_empty(3, dtype=torch.int64)
+        wide_ids = ids.dtype is torch.int64
+        kernels.scan(self._where(), self.map, ids.data_ptr(), wide_ids, scratch.data_ptr(), report.data_ptr())
+        return report
+
+    def scatter(self, tokens: RowArrays, clear_unused: bool) -> RowArrays:
+        out = tokens.with_rows(self.map.num_rows)
+        values, scales, weights = _vector_rows(tokens.values), _dense(tokens.scales), _dense(tokens.weights)
+        sources = _strided(values), _address(scales), _address(weights)
+        kernels.scatter(self._where(), self.map, *sources, _arrays(out), clear_unused)
+        return out
+
+    def clear_padding(self, rows: RowArrays, clear_unused: bool) -> None:
+        kernels.clear_padding(self._where(), self.map, _arrays(rows), clear_unused)
+
+    def weighted_scatter(self, tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        out = RowArrays(tokens).with_rows(self.map.num_rows)
+        tokens, weights = _vector_rows(tokens), weights.contiguous()
+        kernels.weighted_scatter(
+            self._where(),
+            self.map,
+            _strided(tokens),
+            weights.data_ptr(),
+            _arrays(out),
+            ELEMENTS[tokens.dtype],
+        )
+        return out.values
+
+    def gather(self, rows: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        out = rows.new_empty(self.map.num_tokens, rows.shape[1])
+        rows, weights = _vector_rows(rows), _dense(weights)
+        kernels.gather(
+            self._where(), self.map, _strided(rows), _address(weights), out.data_ptr(), *_kind(rows)
+        )
+        return out
+
+    def dots(self, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(self.map.rows, dtype=torch.float32)
+        tokens, rows = _vector_rows(tokens), _vector_rows(rows)
+        kernels.dots(self._where(), self.map, _strided(tokens), _strided(rows), out.data_ptr(), *_kind(rows))
+        return out
+
+    def _where(self) -> tuple[int, int, int]:
+        device = self.map.device.index
+        sms = _sms_of(device)
+        return device, min(self.num_sms or sms, sms), torch._C._cuda_getCurrentRawStream(device)
+
+
+@cache
+def _sms_of(device: int) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _row_bytes(rows: torch.Tensor) -> int:
+    return rows.shape[1] * rows.itemsize
+
+
+def _vector_rows(rows: torch.Tensor) -> torch.Tensor:
+    """`rows`, copied only if they are not dense runs of the widest vector that divides them."""
+    vector_bytes = VECTOR_BYTES // 2 if _row_bytes(rows) % VECTOR_BYTES else VECTOR_BYTES
+    address, stride = _strided(rows)
+    if rows.stride(1) != 1 or (address | stride) % vector_bytes:
+        return rows.clone(memory_format=torch.contiguous_format)
+    return rows
+
+
+def _dense(words: torch.Tensor | None) -> torch.Tensor | None:
+    if words is None or (words.is_contiguous() and words.data_ptr() % WORD_BYTES == 0):
+        return words
+    return words.clone(memory_format=torch.contiguous_format)
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _strided(rows: torch.Tensor) -> tuple[int, int]:
+    return rows.data_ptr(), rows.stride(0) * rows.itemsize
+
+
+def _kind(rows: torch.Tensor) -> tuple[int, int]:
+    return _row_bytes(rows) // VECTOR_BYTES, ELEMENTS[rows.dtype]
+
+
+def _arrays(rows: RowArrays) -> tuple[int, int, int, int, int]:
+    values, scales, weights = rows
+    scale_words = 0 if scales is None else _row_bytes(scales) // WORD_BYTES
+    return values.data_ptr(), _address(scales), _address(weights), _row_bytes(values), scale_words

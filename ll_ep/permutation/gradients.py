@@ -1,0 +1,64 @@
+"""Autograd. Each of permute and unpermute is the other's gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
+
+from .base import Mover, RowArrays
+
+Gradient = torch.Tensor | None
+
+
+class Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        values: torch.Tensor,
+        scales: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        mover: Mover,
+        clear_unused: bool,
+    ) -> tuple[torch.Tensor | None, ...]:
+        out = mover.scatter(RowArrays(values, scales, weights), clear_unused)
+        ctx.mover = mover
+        ctx.set_materialize_grads(False)
+        wanted = (ctx.needs_input_grad[0] and scales is None, False, ctx.needs_input_grad[2])
+        ctx.mark_non_differentiable(
+            *(
+                array
+                for array, is_wanted in zip(out, wanted, strict=True)
+                if array is not None and not is_wanted
+            )
+        )
+        return tuple(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_rows: Gradient, _: Gradient, of_row_weights: Gradient) -> tuple[Gradient, ...]:
+        of_tokens = None if of_rows is None else ctx.mover.gather(of_rows, None)
+        # Row -1 reads the zero that is appended.
+        of_weights = None if of_row_weights is None else pad(of_row_weights, (0, 1))[ctx.mover.map.rows]
+        return of_tokens, None, of_weights, None, None
+
+
+class Unpermute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weights: torch.Tensor | None, mover: Mover) -> torch.Tensor:
+        ctx.mover = mover
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights)
+        return mover.gather(rows, weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_sums: torch.Tensor) -> tuple[Gradient, ...]:
+        mover, (rows, weights) = ctx.mover, ctx.saved_tensors
+        of_weights = None if rows is None else mover.dots(of_sums, rows)
+        if not ctx.needs_input_grad[0]:
+            return None, of_weights, None
+        if weights is None:
+            return mover.scatter(RowArrays(of_sums), clear_unused=True).values, None, None
+        return mover.weighted_scatter(of_sums, weights), of_weights, None
