@@ -15,6 +15,9 @@ from . import packing
 from .base import Backend, Receive, Settings, Tokens
 from .exchange import Arrival, Exchange, Header
 from .packing import TorchRouting
+from .shrinking import ShrinkingExchange
+
+MEMORY_BYTES = 1024
 
 
 class DistributedBackend(Backend):
@@ -24,7 +27,9 @@ class DistributedBackend(Backend):
 
     def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
         super().__init__(rendezvous.rank, settings)
-        self._exchange = Exchange(rendezvous, settings.device, settings.timeout_s)
+        self._shrinking = ShrinkingExchange(rendezvous, settings.timeout_s) if settings.shrink else None
+        self._exchange = self._shrinking or Exchange(rendezvous, settings.device, settings.timeout_s)
+        self._memory: torch.Tensor | None = None
         self._dispatch_calls, self._combine_calls = itertools.count(1), itertools.count(1)
         self._bad_ids: list[Fault] = []
 
@@ -78,7 +83,7 @@ class DistributedBackend(Backend):
 
         @torch.inference_mode()
         def receive() -> None:
-            returned = self._await(arriving, waited_ns).rows
+            returned = self._await(arriving, waited_ns)
             matches = (ids[:, :, None] == routing.sent_to[:, None, :]) & (ids[:, :, None] != -1)
             self._note_bad_id(Phase.COMBINE_RECEIVE, call, ids, ~matches.any(2))
             out.copy_(packing.weighted_sum(routing, returned, matches, weights))
@@ -86,7 +91,34 @@ class DistributedBackend(Backend):
         return receive
 
     def faults(self) -> list[Fault]:
+        self._restart_if_zeroed()
         return self._exchange.faults + self._bad_ids
+
+    def set_masks(self, peers: range, masked: bool) -> None:
+        assert self._shrinking is not None
+        self._restart_if_zeroed()
+        self._shrinking.set_masks(peers, masked)
+
+    @torch.inference_mode()
+    def read_masks(self, out: torch.Tensor) -> None:
+        assert self._shrinking is not None
+        self._restart_if_zeroed()
+        out.copy_(out.new_tensor(self._shrinking.masks()))
+
+    @torch.inference_mode(False)
+    def memory(self) -> torch.Tensor:
+        """This backend keeps no payload, so these few bytes serve only to be zeroed."""
+        self.wait()
+        if self._memory is None:
+            self._memory = torch.ones(MEMORY_BYTES, dtype=torch.uint8, device=self.settings.device)
+        return self._memory
+
+    def restart(self) -> None:
+        self._exchange.restart()
+        self._dispatch_calls, self._combine_calls = itertools.count(1), itertools.count(1)
+        self._bad_ids = []
+        if self._memory is not None:
+            self._memory.fill_(1)
 
     def wait(self) -> None:
         self._exchange.wait()
@@ -95,6 +127,10 @@ class DistributedBackend(Backend):
 
     def close(self) -> None:
         self._exchange.close()
+
+    def _restart_if_zeroed(self) -> None:
+        if self._memory is not None and not self._memory.any():
+            self.restart()
 
     def _enter(self) -> None:
         if self.streams:
@@ -128,8 +164,11 @@ class DistributedBackend(Backend):
         start_ns = time.monotonic_ns()
         arrival = arriving.result()
         if arrival is None:
-            raise error_for(self.faults(), self.rank, self.settings.timeout_s)
+            if faults := self.faults():
+                raise error_for(faults, self.rank, self.settings.timeout_s)
+            raise RuntimeError("this call failed before the buffer was zeroed: make it again")
         if self.streams:
+            arrival = arrival._replace(rows=arrival.rows.to(self.settings.device))
             self.streams.protect(arrival.rows)
         if waited_ns is not None:
             waited_ns.add_(waited_ns.new_tensor([max(ns - start_ns, 0) for ns in arrival.heard_at_ns]))

@@ -125,10 +125,13 @@ def unpack(
 
 
 def weighted_sum(
-    routing: TorchRouting, returned: torch.Tensor, matches: torch.Tensor, weights: torch.Tensor
+    routing: TorchRouting, arrival: Arrival, matches: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """`returned` is ordered by rank, token and k. `matches[t, k, j]` says that choice k was sent at j."""
-    homes = routing.homes
+    """Rows return ordered by rank, token and k. `matches[t, k, j]` says that choice k was sent at j."""
+    returned = arrival.rows
+    # A masked rank returns none. The last entry serves the home -1.
+    answered = (routing.homes.new_tensor([*arrival.rows_by_source, 0]) > 0)[routing.homes]
+    homes, matches = routing.homes.where(answered, -1), matches & answered[:, None, :]
     row_of = homes.flatten().argsort(stable=True).argsort().view_as(homes) - (homes < 0).sum()
     sums = weights.new_zeros(len(homes), returned.shape[1])
     for k in range(homes.shape[1]):
