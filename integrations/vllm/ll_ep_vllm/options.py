@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ KEY, NAME = "ep_backend", "ll_ep"
 PRESENTED_AS = "deepep_low_latency"
 MAX_MICRO_BATCHES = 2
 LAYOUT_KEY, LAYOUTS = "ep_layout", ("auto", "expert")
+TIMEOUT_KEY, TIMEOUT_S = "ep_timeout_s", 300.0
+TOLERANT_TIMEOUT_S = 60.0  # vLLM gives a worker 120 s to tell its masks, and that waits for the GPU.
 
 
 def is_selected(additional_config: object) -> bool:
@@ -25,14 +28,22 @@ def refuse(problem: str, remedy: str) -> ValueError:
     return ValueError(f"--ep-backend {NAME} {problem}: {remedy}")
 
 
+def timeout_s(additional_config: dict[str, Any], tolerates_faults: bool) -> float:
+    seconds = additional_config.get(TIMEOUT_KEY, TOLERANT_TIMEOUT_S if tolerates_faults else TIMEOUT_S)
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise refuse(f"cannot take {TIMEOUT_KEY} {seconds!r}", "pass a positive number of seconds")
+    return seconds
+
+
 def turn_on(engine_args: Any) -> None:
     if engine_args.all2all_backend not in ("auto", PRESENTED_AS):
         raise refuse(f"replaces --all2all-backend {engine_args.all2all_backend}", "pass only one of them")
-    for option in ("enable_fault_tolerance", "enable_elastic_ep", "enable_lora"):
+    for option in ("enable_elastic_ep", "enable_lora"):
         if getattr(engine_args, option):
             raise refuse(f"does not support --{option.replace('_', '-')}", "leave one of them out")
     if (layout := engine_args.additional_config.get(LAYOUT_KEY, "auto")) not in LAYOUTS:
         raise refuse(f"has no {LAYOUT_KEY} {layout!r}", f"pass one of {LAYOUTS}")
+    timeout_s(engine_args.additional_config, engine_args.enable_fault_tolerance)
     engine_args.enable_expert_parallel = True
     engine_args.all2all_backend = PRESENTED_AS
 

@@ -17,6 +17,9 @@ ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 COMMUNICATORS = "vllm.distributed.device_communicators"
 MOE = "vllm.model_executor.layers.fused_moe"
 
+ADD_ARGUMENTS = f"{ARGUMENTS}.add_cli_args"
+READ_ARGUMENTS = f"{ARGUMENTS}.from_cli_args"
+CREATE_CONFIG = f"{ARGUMENTS}.create_engine_config"
 COMMUNICATOR = f"{COMMUNICATORS}.base_device_communicator:DeviceCommunicatorBase.__init__"
 # The CPU's communicator takes the second whatever the backend is.
 MANAGERS = (f"{COMMUNICATORS}.all2all:DeepEPLLAll2AllManager", f"{COMMUNICATORS}.all2all:AgRsAll2AllManager")
@@ -27,7 +30,8 @@ STEP_ENDS = (
     "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
     "vllm.v1.worker.gpu_worker:Worker.execute_dummy_batch",
 )
-SEAMS = (COMMUNICATOR, *MANAGERS, USES_DEEPEP, LAYOUT, MAKER, *STEP_ENDS)
+FLAG_SEAMS = (ADD_ARGUMENTS, READ_ARGUMENTS, CREATE_CONFIG)
+SEAMS = (*FLAG_SEAMS, COMMUNICATOR, *MANAGERS, USES_DEEPEP, LAYOUT, MAKER, *STEP_ENDS)
 MISSING = (ImportError, AttributeError)
 
 
@@ -49,15 +53,19 @@ def wrap(seam: str, wrapper: Callable[..., Any], as_method: Callable[[Any], Any]
 @functools.cache
 def offer_backend() -> None:
     # A vLLM that lacks one of these must still start. Selecting ll_ep then fails in require_seams().
-    with contextlib.suppress(*MISSING):
-        wrap(f"{ARGUMENTS}.create_engine_config", _create_config)
-        wrap(f"{ARGUMENTS}.from_cli_args", _read_flag, classmethod)
-        wrap(f"{ARGUMENTS}.add_cli_args", _add_flag, staticmethod)
-        wrap(COMMUNICATOR, _make_communicator)
+    patches: tuple[tuple[Any, ...], ...] = (
+        (ADD_ARGUMENTS, _add_flag, staticmethod),
+        (READ_ARGUMENTS, _read_flag, classmethod),
+        (CREATE_CONFIG, _create_config),
+        (COMMUNICATOR, _make_communicator),
+    )
+    for patch in patches:
+        with contextlib.suppress(*MISSING):
+            wrap(*patch)
 
 
-def require_seams() -> None:
-    for seam in SEAMS:
+def require_seams(seams: tuple[str, ...] = SEAMS) -> None:
+    for seam in seams:
         try:
             pkgutil.resolve_name(seam)
         except MISSING as error:
@@ -65,9 +73,21 @@ def require_seams() -> None:
             raise options.refuse(problem, f"install vLLM {SUPPORTED_VERSIONS}") from error
 
 
+def _parse_flag(name: str) -> str:
+    """Without the other two seams the flag would be parsed, and then silently ignored."""
+    try:
+        require_seams(FLAG_SEAMS)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return name
+
+
 def _add_flag(original: Any, parser: argparse.ArgumentParser) -> Any:
     parser.add_argument(
-        "--ep-backend", choices=[options.NAME], help="Dispatch and combine MoE tokens with ll_ep."
+        "--ep-backend",
+        type=_parse_flag,
+        choices=[options.NAME],
+        help="Dispatch and combine MoE tokens with ll_ep.",
     )
     return original(parser)
 
@@ -96,6 +116,7 @@ def _make_communicator(original: Any, *args: Any, **kwargs: Any) -> None:
 
     additional_config = getattr(get_current_vllm_config_or_none(), "additional_config", {})
     if options.is_selected(additional_config):
+        require_seams()
         _take_over_worker(options.wants_batched_kernels(additional_config))
     original(*args, **kwargs)
 
