@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from .. import checks
+from ..nvtx import marked
 from ..shape import HIDDEN_MULTIPLE, MAX_HIDDEN, within
 from .gradients import Permute, Unpermute
 from .map import Permutation, check_dtype
@@ -14,6 +15,7 @@ from .map import Permutation, check_dtype
 Rows = TypeVar("Rows", torch.Tensor, tuple[torch.Tensor, torch.Tensor])
 
 
+@marked
 def permute(
     x: Rows,
     permutation: Permutation,
@@ -41,6 +43,7 @@ def permute(
     return permuted, row_weights
 
 
+@marked
 def unpermute(
     x: torch.Tensor,
     permutation: Permutation,

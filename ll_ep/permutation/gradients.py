@@ -55,10 +55,21 @@ class Unpermute(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_sums: torch.Tensor) -> tuple[Gradient, ...]:
-        mover, (rows, weights) = ctx.mover, ctx.saved_tensors
-        of_weights = None if rows is None else mover.dots(of_sums, rows)
-        if not ctx.needs_input_grad[0]:
-            return None, of_weights, None
-        if weights is None:
-            return mover.scatter(RowArrays(of_sums), clear_unused=True).values, None, None
-        return mover.weighted_scatter(of_sums, weights), of_weights, None
+        rows, weights = ctx.saved_tensors
+        return *unpermute_gradients(ctx.mover, of_sums, rows, weights, ctx.needs_input_grad[0]), None
+
+
+def unpermute_gradients(
+    mover: Mover,
+    of_sums: torch.Tensor,
+    rows: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    of_rows: bool,
+) -> tuple[Gradient, Gradient]:
+    """Of the rows if `of_rows`, and of the weights if `rows` are given."""
+    of_weights = None if rows is None else mover.dots(of_sums, rows)
+    if not of_rows:
+        return None, of_weights
+    if weights is None:
+        return mover.scatter(RowArrays(of_sums), clear_unused=True).values, None
+    return mover.weighted_scatter(of_sums, weights), of_weights

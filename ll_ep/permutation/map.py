@@ -75,6 +75,19 @@ class Permutation:
         if num_rows is None:
             self.num_rows = self._rows_needed()
 
+    @classmethod
+    def _filled(
+        cls, rows: torch.Tensor, counts: torch.Tensor, offsets: torch.Tensor, alignment: int, num_rows: int
+    ) -> Permutation:
+        """Of arrays that a fused dispatch fills. Its buffer reports any fault."""
+        self = cls.__new__(cls)
+        self.rows, self.counts, self.offsets = rows, counts, offsets
+        self.device, (self.num_tokens, self.topk), self.num_experts = rows.device, rows.shape, len(counts)
+        self.alignment, self.num_rows = alignment, num_rows
+        self._mover_type = _mover_type(rows.device.type, None)
+        self._report = torch.tensor([0, -1, 0], device="cpu")
+        return self
+
     @staticmethod
     def worst_rows(num_tokens: int, num_topk: int, num_experts: int, alignment: int = 1) -> int:
         """A `num_rows` that any ids of this shape fit in."""
