@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) dots(const __grid_constant__ D
 }
 
 void launch_dots(const Launcher& launcher, const Dots& params, Element element) {
-  const Grid grid(params.map.tokens * params.map.topk, launcher.max_sms, 0);
+  const Grid grid = grid_for(launcher, params.map.tokens * params.map.topk);
   launcher.launch(element == Element::kBf16 ? dots<Bf16Pair> : dots<Fp16Pair>, grid, params);
 }
 

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gather(const __grid_constant__
 
 void launch_gather(const Launcher& launcher, Gather params, Element element) {
   params.pieces = Divisor(ceil_div(params.row_vectors, kSumVectors));
-  const Grid grid(params.map.tokens * params.pieces.value, launcher.max_sms, 0);
+  const Grid grid = grid_for(launcher, params.map.tokens * params.pieces.value);
   launcher.launch(element == Element::kBf16 ? gather<Bf16Pair> : gather<Fp16Pair>, grid, params);
 }
 

@@ -67,6 +67,11 @@ struct Dots {
   int row_vectors;
 };
 
+// A warp for each item where they fit. A launch needs one even with no items.
+inline Grid grid_for(const Launcher& launcher, int items) {
+  return {std::max(items, 1), launcher.max_sms, 0};
+}
+
 void launch_scan(const Launcher& launcher, Scan params);
 void launch_scatter(const Launcher& launcher, Scatter params);
 // Multiplies each row by its weight.

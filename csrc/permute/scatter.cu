@@ -106,7 +106,7 @@ template <typename Mover>
 void launch(const Launcher& launcher, Scatter params) {
   params.split = Mover::split(params.out.value_bytes);
   const int items = std::max(params.map.tokens * params.split.pieces.value, params.map.num_rows);
-  launcher.launch(scatter<Mover>, Grid(items, launcher.max_sms, 0), params);
+  launcher.launch(scatter<Mover>, grid_for(launcher, items), params);
 }
 
 void launch_scatter(const Launcher& launcher, Scatter params) {
