@@ -12,6 +12,7 @@ from pathlib import Path
 from pybind11.setup_helpers import Pybind11Extension
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 SOURCES = Path("csrc")
 MODULES = {"internode_ll": "_kernels"}
@@ -50,6 +51,15 @@ class BuildWithNvcc(build_ext):
         subprocess.check_call([NVCC, *flags, "-shared", *objects.values(), "-o", target])
 
 
+class BuildWithSources(build_py):
+    """The kernels that call NVSHMEM are compiled where they run, so a wheel carries the sources."""
+
+    def run(self) -> None:
+        super().run()
+        if NVCC and not self.editable_mode:
+            shutil.copytree(SOURCES, Path(self.build_lib, "ll_ep", SOURCES), dirs_exist_ok=True)
+
+
 def extension(folder: Path) -> Extension:
     """A folder with a binding is a module. Its *.nvshmem.cu are compiled where NVSHMEM is installed."""
     sources = [path for path in sorted(folder.glob("*.c[up]*")) if path.suffixes in ([".cpp"], [".cu"])]
@@ -61,5 +71,5 @@ def extension(folder: Path) -> Extension:
 NVCC = find_nvcc()
 setup(
     ext_modules=[extension(path.parent) for path in sorted(SOURCES.glob("*/binding.cpp"))] if NVCC else [],
-    cmdclass={"build_ext": BuildWithNvcc},
+    cmdclass={"build_ext": BuildWithNvcc, "build_py": BuildWithSources},
 )

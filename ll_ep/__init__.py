@@ -3,6 +3,15 @@
 from .buffer import Buffer
 from .deep_ep_alias import install_as_deep_ep
 from .errors import PeerTimeout
+from .permutation import Permutation, permute, unpermute
 from .streams import EventOverlap
 
-__all__ = ["Buffer", "EventOverlap", "PeerTimeout", "install_as_deep_ep"]
+__all__ = [
+    "Buffer",
+    "EventOverlap",
+    "PeerTimeout",
+    "Permutation",
+    "install_as_deep_ep",
+    "permute",
+    "unpermute",
+]

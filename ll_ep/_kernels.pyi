@@ -1,8 +1,14 @@
-from .layout import BufferLayout, HandleLayout, WireLayout
+from .layout import BufferLayout, HandleLayout, Stages, WireLayout
 from .shape import Shape
 
+ARCHITECTURES: tuple[int, ...]
 STATE_BYTES: int
 MAILBOX_BYTES: int
+FAR_MAILBOX_BYTES: int
+MASK_OFFSET: int
+BYTES_SENT_OFFSET: int
+SENT_BYTES: int
+FAR_ROUTES_BYTES: int
 ENTRY_BYTES: int
 PICK_BYTES: int
 ROUTE_BYTES: int
@@ -14,14 +20,16 @@ class Endpoint:
         layout: BufferLayout,
         rank: int,
         base: int,
-        rank_stride: int,
         report: int,
         device: int,
         max_sms: int,
         timeout_ns: int,
         /,
     ) -> None: ...
-    def faults(self) -> list[tuple[int, int, int, int, int, int]]: ...
+    def connect(
+        self, layout: BufferLayout, stages: Stages, gate: int, ship_dispatch: int, ship_combine: int, /
+    ) -> None: ...
+    def new_faults(self) -> list[tuple[int, int, int, int, int, int]]: ...
 
 class Plan:
     def __init__(
@@ -54,6 +62,8 @@ class Plan:
         ids: int,
         wide_ids: bool,
         weights: int,
+        received_ids: int,
+        received_weights: int,
         /,
     ) -> None: ...
     def token_recv(
@@ -66,6 +76,10 @@ class Plan:
         ids: int,
         wide_ids: bool,
         weights: int,
+        cumulative: int,
+        cumulative_stride: int,
+        waited: int,
+        waited_stride: int,
         /,
     ) -> None: ...
     def combine_send(

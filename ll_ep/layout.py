@@ -9,6 +9,9 @@ from .shape import MAX_TOPK, Format, Shape, ceil_div
 # The sizes of structs in csrc/internode_ll. They stand here so that the hint needs no kernels.
 STATE_BYTES = 768
 MAILBOX_BYTES = 640
+FAR_MAILBOX_BYTES = 256
+SENT_BYTES = 8
+FAR_ROUTES_BYTES = 12
 ENTRY_BYTES = 8
 PICK_BYTES = 8
 ROUTE_BYTES = 16
@@ -17,6 +20,8 @@ KINDS = 2
 SLOTS = 2
 LINE_BYTES = 128
 VECTOR_BYTES = 16
+MOST_PARTS = 16
+SHIPPING_BLOCKS = 128
 
 
 def align(size: int, multiple: int = LINE_BYTES) -> int:
@@ -65,25 +70,31 @@ class WireLayout:
 class BufferLayout:
     """A rank's buffer: its own state, mailboxes, an inbox per slot and source, and two combine slots.
 
-    It depends on the size and the number of ranks alone, so that no boundary moves between calls.
+    No shape has a say in it, so that no boundary moves between calls. The size that a caller passes
+    is that of the plain layout. `shrink` and `networked` add to it.
     """
 
     ranks: int
     inbox_bytes: int
+    shrink: bool = False
+    networked: bool = False
 
     @staticmethod
-    def holding(shape: Shape) -> BufferLayout:
-        """The smallest layout that takes `shape` as it is, and in every format of ll_ep's own."""
+    def holding(shape: Shape, shrink: bool = False) -> BufferLayout:
+        """The smallest plain layout that takes `shape` as it is, and in every format of ll_ep's own."""
         widest = [
             replace(shape, format=each, given_scale_words=0) for each in (Format.BF16, Format.TOKENS_BF16)
         ]
         wires = [WireLayout.of(each) for each in (shape, *widest)]
         for_combine = ceil_div(wires[0].combine_bytes, BufferLayout.inboxes_per_combine_slot(shape.ranks))
+        if shrink:
+            from_one = shape.cap * min(shape.topk, shape.local_experts(0)) * wires[0].combine_row_bytes
+            for_combine = max(for_combine, ceil_div(from_one, BufferLayout.inboxes_per_writer(shape.ranks)))
         return BufferLayout(shape.ranks, max(align(for_combine), *(wire.inbox_bytes for wire in wires)))
 
     @staticmethod
     def within(nbytes: int, ranks: int) -> BufferLayout:
-        """The largest layout of at most `nbytes`, or else one with no room for payload."""
+        """The largest plain layout of at most `nbytes`, or else one with no room for payload."""
         control_bytes = BufferLayout(ranks, 0).nbytes
         step_bytes = BufferLayout(ranks, LINE_BYTES).nbytes - control_bytes
         return BufferLayout(ranks, max(nbytes - control_bytes, 0) // step_bytes * LINE_BYTES)
@@ -94,25 +105,68 @@ class BufferLayout:
         # lets the room for top-k 32 grow where the inboxes outweigh it anyway.
         return min(max(ranks, 8), MAX_TOPK)
 
+    @staticmethod
+    def inboxes_per_writer(ranks: int) -> int:
+        # Up to 8 ranks, all of a plain slot. Beyond, each has fewer experts, and returns fewer rows.
+        return max(BufferLayout.inboxes_per_combine_slot(ranks) * min(ranks, 8) // ranks, 1)
+
     @property
     def mailboxes_offset(self) -> int:
         return STATE_BYTES
 
     @property
-    def inboxes_offset(self) -> int:
+    def far_mailboxes_offset(self) -> int:
         return self.mailboxes_offset + KINDS * self.ranks * MAILBOX_BYTES
+
+    @property
+    def inboxes_offset(self) -> int:
+        return self.far_mailboxes_offset + self.networked * KINDS * self.ranks * FAR_MAILBOX_BYTES
 
     @property
     def combine_slots_offset(self) -> int:
         return self.inboxes_offset + SLOTS * self.ranks * self.inbox_bytes
 
     @property
-    def combine_slot_bytes(self) -> int:
+    def shared_rows_bytes(self) -> int:
+        """Room for a row per token and k."""
         return self.inboxes_per_combine_slot(self.ranks) * self.inbox_bytes
 
     @property
-    def nbytes(self) -> int:
+    def writer_region_bytes(self) -> int:
+        """A masked peer may write at any later time, so it must share no memory with another."""
+        return self.shrink * self.inboxes_per_writer(self.ranks) * self.inbox_bytes
+
+    @property
+    def combine_slot_bytes(self) -> int:
+        # Far peers' rows are packed, so they cannot lie among those of near ones.
+        return self.ranks * self.writer_region_bytes or (1 + self.networked) * self.shared_rows_bytes
+
+    @property
+    def staging_offset(self) -> int:
         return self.combine_slots_offset + SLOTS * self.combine_slot_bytes
+
+    @property
+    def staging_bytes(self) -> int:
+        """Of one kind and slot. It holds any call with even routing; more goes through it in rounds."""
+        return self.networked * max(self.shared_rows_bytes, MOST_PARTS * self.ranks * LINE_BYTES)
+
+    @property
+    def nbytes(self) -> int:
+        return self.staging_offset + KINDS * SLOTS * self.staging_bytes
+
+
+@dataclass(frozen=True)
+class Stages:
+    """How one rank divides its staging: among its far peers, and the blocks that pack for each."""
+
+    far_peers: int
+    parts: int
+    stage_bytes: int
+
+    @staticmethod
+    def of(layout: BufferLayout, far_peers: int) -> Stages:
+        parts = min(max(SHIPPING_BLOCKS // far_peers, 1), MOST_PARTS)
+        return Stages(far_peers, parts, layout.staging_bytes // (far_peers * parts * LINE_BYTES) * LINE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -121,25 +175,30 @@ class HandleLayout:
 
     local_experts: int
     max_routes: int
-    sent_to_offset: int
+    sent_offset: int
     ranges_offset: int
     sources_offset: int
     routes_offset: int
+    far_routes_offset: int
+    outbox_offset: int
+    parcel_bytes: int
     nbytes: int
 
     @staticmethod
-    def of(shape: Shape, rank: int) -> HandleLayout:
+    def of(shape: Shape, rank: int, far_peers: int = 0) -> HandleLayout:
         if shape.format.is_token_major:
             local_experts, max_routes = 1, shape.expert_rows  # Combine sees the rows as one expert's.
         else:
-            local_experts, max_routes = (
-                shape.local_experts(rank),
-                max(shape.ranks * max_entries(shape, rank), 1),
-            )
-        sent_to = LINE_BYTES
-        ranges = sent_to + align(2 * shape.cap * shape.topk)
+            local_experts = shape.local_experts(rank)
+            max_routes = max(shape.ranks * max_entries(shape, rank), 1)
+        sent = LINE_BYTES
+        ranges = sent + align(SENT_BYTES * shape.cap * shape.topk)
         sources = ranges + align(8 * local_experts * shape.ranks)
         routes = sources + align(4 * local_experts * shape.expert_rows)
+        far_routes = routes + align(ROUTE_BYTES * max_routes)
+        outbox = far_routes + align(FAR_ROUTES_BYTES * shape.ranks)
+        parcel = LINE_BYTES + WireLayout.of(shape).rows_offset + align(2 * shape.cap)
+        end = outbox + far_peers * parcel
         return HandleLayout(
-            local_experts, max_routes, sent_to, ranges, sources, routes, routes + ROUTE_BYTES * max_routes
+            local_experts, max_routes, sent, ranges, sources, routes, far_routes, outbox, parcel, end
         )

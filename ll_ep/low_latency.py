@@ -31,13 +31,17 @@ class LowLatencyCalls(BufferCore):
         num_experts: int,
         *,
         num_topk: int | None = None,
+        enable_shrink: bool = False,
     ) -> int:
-        """The `num_rdma_bytes` that takes any routing in any format, for top-k up to `num_topk` or 32."""
+        """The `num_rdma_bytes` that takes any routing in any format, for top-k up to `num_topk` or 32.
+
+        `enable_shrink` raises it only for some shapes of more than 8 ranks.
+        """
         topk = MAX_TOPK if num_topk is None else num_topk
         shape = Shape.checked(
             num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts, topk, Format.BF16
         )
-        return BufferLayout.holding(shape).nbytes
+        return BufferLayout.holding(shape, enable_shrink).nbytes
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
@@ -194,7 +198,7 @@ class LowLatencyCalls(BufferCore):
 
         sent = Tokens(values, scales, topk_idx, topk_weights)
         received = sent.with_rows(plan.shape.expert_rows)
-        routing, receive = backend.dispatch_tokens(plan, sent, received)
+        routing, receive = backend.dispatch_tokens(plan, sent, received, None, None)
         handle = TokenHandle(plan, tokens, routing, self._dispatches.start(receive, return_recv_hook))
         rows = received.values if received.scales is None else (received.values, received.scales)
         return rows, received.ids, received.weights, handle, self._hook(handle.flight)
@@ -231,8 +235,9 @@ class LowLatencyCalls(BufferCore):
         key = (cap, hidden, experts, topk, wire_format, scale_words)
         if (plan := self._plans.get(key)) is None:
             shape = Shape.checked(cap, hidden, self.group_size, experts, topk, wire_format, scale_words)
-            nbytes = self._open_backend().settings.nbytes
-            plan = self._plans[key] = Plan(shape, self.rank, self.device, nbytes, self._identity)
+            settings = self._open_backend().settings
+            plan = Plan(shape, self.rank, self.device, settings.nbytes, settings.shrink, self._identity)
+            self._plans[key] = plan
         return plan
 
     def _plan_of(self, handle: Handle | TokenHandle, kind: type[Handle | TokenHandle] = Handle) -> Plan:

@@ -10,14 +10,14 @@ from .shape import Format, Shape
 
 class Plan:
     def __init__(
-        self, shape: Shape, rank: int, device: torch.device, buffer_bytes: int, owner: object
+        self, shape: Shape, rank: int, device: torch.device, buffer_bytes: int, shrink: bool, owner: object
     ) -> None:
-        needed = BufferLayout.holding(shape).nbytes
+        needed = BufferLayout.holding(shape, shrink).nbytes
         if needed > buffer_bytes:
             raise ValueError(
                 f"the buffer has {buffer_bytes} bytes, but this call needs {needed}: create it with "
                 f"num_rdma_bytes=Buffer.get_low_latency_rdma_size_hint({shape.cap}, {shape.hidden}, "
-                f"{shape.ranks}, {shape.experts}, num_topk={shape.topk})"
+                f"{shape.ranks}, {shape.experts}, num_topk={shape.topk}{', enable_shrink=True' * shrink})"
             )
         self.shape = shape
         self.device = device

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
+import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +18,7 @@ from .errors import PeerTimeout
 
 # Ranks start further apart than they run, so a short timeout_s does not apply to set-up in full.
 MIN_SETUP_TIMEOUT_S = 10.0
+FAILURE_POLL_S = 0.2
 
 Value = TypeVar("Value")
 
@@ -62,6 +66,7 @@ class Rendezvous:
                 "every rank of the group must create, or reset, the buffer",
                 missing,
             )
+        self._store.delete_key(f"{self._rounds - 1}/{self.rank}")  # Every rank has read it by now.
         return [json.loads(self._store.get(key)) for key in keys]
 
     def together(self, step: Callable[[], Value]) -> Value:
@@ -73,8 +78,40 @@ class Rendezvous:
             raise
         for rank, failure in enumerate(self.gather("")):
             if failure:
-                raise RuntimeError(f"set-up failed on rank {rank} with {failure}")
+                raise RuntimeError(_failure_of(rank, failure))
         return result
+
+    def together_in_native_code(self, step: Callable[[], Value]) -> Value:
+        """As together(), for another library's collective, which waits for ever if it fails on a peer.
+
+        It runs in a thread, which is left behind in that case.
+        """
+        outcome: Future[Value] = Future()
+        failure_key = f"{self._rounds}/failure"
+        # Early enough that a rank that is waiting for our outcome still hears it.
+        seconds = 0.9 * self.timeout.total_seconds()
+
+        def run() -> None:
+            try:
+                outcome.set_result(step())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        def watch() -> Value:
+            deadline = time.monotonic() + seconds
+            threading.Thread(target=run, daemon=True).start()
+            while not wait([outcome], FAILURE_POLL_S).done:
+                if self._comm is None and self._store.check([failure_key]):
+                    raise RuntimeError(self._store.get(failure_key).decode())
+                if time.monotonic() > deadline:
+                    raise PeerTimeout(
+                        f"rank {self.rank} waited {seconds:g} s in set-up for a collective step"
+                    )
+            if (error := outcome.exception()) and self._comm is None:
+                self._store.set(failure_key, _failure_of(self.rank, f"{type(error).__name__}: {error}"))
+            return outcome.result()
+
+        return self.together(watch)
 
     def store(self) -> dist.Store:
         """A store of this buffer's own."""
@@ -84,3 +121,7 @@ class Rendezvous:
         server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if self.rank == 0 else None
         host, port = self.gather((host, server.port if server else 0))[0]
         return server or dist.TCPStore(host, port, timeout=self.timeout)
+
+
+def _failure_of(rank: int, failure: str) -> str:
+    return f"set-up failed on rank {rank} with {failure}"

@@ -1,5 +1,6 @@
 """Runs a test's body on several ranks, each a process that outlives the test."""
 
+import fcntl
 import functools
 import importlib
 import inspect
@@ -7,8 +8,10 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +21,18 @@ import ll_ep
 
 WORLD = 8
 TEST_TIMEOUT_S = 60
-# A target's device type and backend.
-TARGETS = {"cpu": ("cpu", None), "cuda": ("cuda", None), "nccl": ("cuda", "torch")}
+# A target's device type and backend. "2x2" is two nodes of two ranks, with NVSHMEM between them.
+TARGETS = {
+    "cpu": ("cpu", None),
+    "cuda": ("cuda", None),
+    "nccl": ("cuda", "torch"),
+    "2x2": ("cuda", None),
+    "4x1": ("cuda", None),
+}
+RANKS_PER_NODE = {"2x2": 2, "4x1": 1}
+# A process has one NVSHMEM world, so on those targets every test takes this many ranks.
+NETWORK_RANKS = 4
+HALVES = {}  # In a rank's process: the groups of the even and of the odd ranks, by the size of the whole.
 
 
 class Rank:
@@ -33,12 +46,23 @@ class Rank:
             torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
         self.device = torch.empty(0, device=device_type).device
         self.buffers = []
+        self.ranks_per_node = RANKS_PER_NODE.get(target)
+        if self.ranks_per_node:
+            start_nvshmem(group, self.device)
 
     def buffer(self, case, group=None, nbytes=None, keep=True, **options):
         """A buffer of exactly the hint for `case`, which is destroyed after the test."""
         group = self.group if group is None else group
-        options = {"device": self.device, "backend": self.backend, "timeout_s": 30, **options}
+        options = {
+            "device": self.device,
+            "backend": self.backend,
+            "timeout_s": 30,
+            "ranks_per_node": self.ranks_per_node,
+            **options,
+        }
         buffer = ll_ep.Buffer(group, 0, nbytes or case.hint(group.size()), low_latency_mode=True, **options)
+        if options["ranks_per_node"] and group is self.group and options["backend"] is None:
+            assert buffer.backend == "cuda", "the traffic would not go through NVSHMEM"
         if keep:
             self.buffers.append(buffer)
         return buffer
@@ -47,16 +71,41 @@ class Rank:
         dist.barrier(self.group)
 
 
-def on_ranks(count, only=None):
+@contextmanager
+def turn_to_start_nvshmem():
+    """Where ranks share a GPU, NVSHMEM names its shared memory alike in all worlds, which would mix them."""
+    with Path(tempfile.gettempdir(), f"ll_ep-tests-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            Path("/dev/shm/mps_shm_0").unlink(missing_ok=True)
+
+
+@functools.cache
+def start_nvshmem(group, device):
+    with turn_to_start_nvshmem() if group.rank() == 0 else nullcontext():
+        dist.barrier(group)
+        ll_ep.Buffer(
+            group, 0, 1, True, device=device, backend="cuda", timeout_s=30, ranks_per_node=1
+        ).destroy()
+
+
+def ranks_on(target, count):
+    return NETWORK_RANKS if target in RANKS_PER_NODE else count
+
+
+def on_ranks(count, only=None, one_node=False):
     """Turns `test(rank, ...)` into a test of every target, or of `only` some, on `count` ranks.
 
-    A `count` of None takes it from the test's parameter `ranks`.
+    A `count` of None takes it from the test's parameter `ranks`. "cuda" includes the targets of several
+    nodes, unless the test is about `one_node`.
     """
 
     def decorate(body):
         @functools.wraps(body)
         def test(pool, target, **arguments):
-            pool.run(count or arguments.pop("ranks"), target, body, arguments)
+            pool.run(ranks_on(target, count or arguments.pop("ranks")), target, body, arguments)
 
         names = [
             "pool",
@@ -66,9 +115,9 @@ def on_ranks(count, only=None):
         ]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-        if only is None:
-            return test
-        targets = [pytest.param(name, marks=[] if name == "cpu" else [pytest.mark.gpu]) for name in only]
+        chosen = list(only or ("cpu", "cuda", "nccl"))
+        chosen += RANKS_PER_NODE if "cuda" in chosen and not one_node else ()
+        targets = [pytest.param(name, marks=[] if name == "cpu" else [pytest.mark.gpu]) for name in chosen]
         return pytest.mark.parametrize("target", targets)(test)
 
     return decorate
@@ -78,6 +127,9 @@ def join_world(index, size, folder):
     # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=f"rank{index}"
+    )
+    os.environ.update(
+        NVSHMEM_REMOTE_TRANSPORT="none", NVSHMEM_IB_ENABLE_IBGDA="0", NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo"
     )
     torch.set_num_threads(1)
     timeout = timedelta(seconds=TEST_TIMEOUT_S)
@@ -93,6 +145,8 @@ def process_context():
 def serve(index, folder, pipe):
     join_world(index, WORLD, folder)
     groups = {size: dist.new_group(list(range(size))) for size in range(1, WORLD + 1)}
+    for size in (NETWORK_RANKS, WORLD):
+        HALVES[size] = [dist.new_group(list(range(first, size, 2))) for first in range(2)]
     while True:
         count, target, module, name, arguments = pipe.recv()
         try:

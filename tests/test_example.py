@@ -10,7 +10,7 @@ from .trips import Case
 
 @on_ranks(2, only=["cpu", "cuda"])
 def test_overlap_does_not_change_the_output(rank):
-    case = Case(example.HIDDEN, 2 * example.LOCAL_EXPERTS, example.TOPK, example.TOKENS)
+    case = Case(example.HIDDEN, rank.size * example.LOCAL_EXPERTS, example.TOPK, example.TOKENS)
     decoder = example.Decoder(rank.buffer(case))
     overlapped = decoder.decode(overlap=True)
     assert torch.equal(overlapped, decoder.decode(overlap=False))

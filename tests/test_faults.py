@@ -13,7 +13,7 @@ import torch.distributed as dist
 import ll_ep
 from ll_ep import rendezvous
 
-from .ranks import Rank, join_world, on_ranks, process_context
+from .ranks import Rank, join_world, on_ranks, process_context, ranks_on
 from .trips import Case, Trip
 
 CASE = Case()
@@ -52,8 +52,8 @@ def test_ranks_that_disagree(rank, change, field):
 def test_ranks_that_combine_different_dispatches(rank):
     buffer = rank.buffer(CASE)
     trips = [Trip(buffer, replace(CASE, seed=seed)).run() for seed in range(2)]
-    error = error_of(buffer, trips[rank.index].combine)
-    assert f"dispatch {rank.index + 1} here, and of dispatch {2 - rank.index} there" in str(error)
+    error = error_of(buffer, trips[rank.index % 2].combine)
+    assert f"dispatch {rank.index % 2 + 1} here, and of dispatch {2 - rank.index % 2} there" in str(error)
 
 
 @pytest.mark.parametrize("call", ["dispatch", "combine"])
@@ -87,7 +87,7 @@ def test_a_send_gives_up_on_a_peer_that_returns_no_credit(rank):
         )
         assert "rank 1 in dispatch send of call 3" in str(error)
     rank.barrier()
-    if rank.index == 1:
+    if rank.index != 0:
         for hook in hooks:
             hook()
         trip.check_dispatch()
@@ -106,8 +106,9 @@ def test_a_timeout_in_a_graph_leaves_zeros_and_raises_at_the_next_call(rank):
                 trip.combine()
         graph.replay()
         torch.cuda.synchronize()
-        trip.batches[0].ids[trip.batches[0].ids >= 4] = -1
-        trip.batches[1].ids[:] = -1
+        trip.batches[0].ids[trip.batches[0].ids > trip.experts[-1]] = -1
+        for batch in trip.batches[1:]:
+            batch.ids[:] = -1
         trip.check_dispatch()
         trip.check_combine()
         with pytest.raises(ll_ep.PeerTimeout, match="rank 1 in dispatch receive of call 1"):
@@ -116,7 +117,7 @@ def test_a_timeout_in_a_graph_leaves_zeros_and_raises_at_the_next_call(rank):
 
 
 def survive_or_die(index, folder, target, stop):
-    join_world(index, 3, folder)
+    join_world(index, ranks_on(target, 3), folder)
     rank = Rank(dist.group.WORLD, target)
     trip = Trip(rank.buffer(CASE, timeout_s=3 * TIMEOUT_S), CASE)
     rank.barrier()
@@ -133,14 +134,16 @@ def survive_or_die(index, folder, target, stop):
 def test_survivors_name_a_lost_peer_and_exit(target, stop, tmp_path):
     context = process_context()
     processes = [
-        context.Process(target=survive_or_die, args=(index, tmp_path, target, stop)) for index in range(3)
+        context.Process(target=survive_or_die, args=(index, tmp_path, target, stop))
+        for index in range(ranks_on(target, 3))
     ]
+    survivors = processes[:1] + processes[2:]
     try:
         for process in processes:
             process.start()
-        for process in processes[::2]:
+        for process in survivors:
             process.join(60)
-        assert [process.exitcode for process in processes[::2]] == [0, 0]
+        assert [process.exitcode for process in survivors] == [0] * len(survivors)
     finally:
         for process in processes:
             process.kill()

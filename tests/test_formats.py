@@ -14,7 +14,7 @@ def dispatch_row(rank, name, row):
     return trip.values[0, 0].float().tolist(), trip.received[1]
 
 
-@on_ranks(1)
+@on_ranks(1, one_node=True)
 def test_values_worked_out_by_hand(rank):
     row = torch.zeros(264)
     row[:4] = torch.tensor([448.0, 17.0, 19.0, -1.0])  # 17 and 19 are ties, which go to 16 and 20.
@@ -35,7 +35,7 @@ def test_values_worked_out_by_hand(rank):
     assert (scales.shape, scales.stride()[1], scales.dtype) == ((1, 4, 1), 1, torch.int32)
 
 
-@on_ranks(1)
+@on_ranks(1, one_node=True)
 def test_every_finite_bf16_as_a_groups_largest_value(rank):
     largest = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16).float()
     for name in FORMATS:
@@ -49,7 +49,7 @@ def test_every_finite_bf16_as_a_groups_largest_value(rank):
         trip.check_dispatch()
 
 
-@on_ranks(1)
+@on_ranks(1, one_node=True)
 def test_a_nan_or_an_infinity_stays_in_its_group(rank):
     row = torch.ones(384)
     row[0], row[128] = torch.nan, torch.inf

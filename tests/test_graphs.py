@@ -102,14 +102,14 @@ def test_a_hook_on_another_stream_follows_its_send(rank):
 
 @on_ranks(2, only=["cuda"])
 def test_no_call_waits_for_the_device(rank):
-    """Rank 1 starts only after rank 0 has queued a whole round trip."""
+    """The others start only after rank 0 has queued a whole round trip."""
     trips = [Trip(rank.buffer(CASE), CASE)]
     queue_round_trips(trips)  # Loads torch's kernels.
     if rank.index == 0:
         queue_round_trips(trips)
         assert not torch.cuda.current_stream().query()
     rank.barrier()
-    if rank.index == 1:
+    if rank.index != 0:
         queue_round_trips(trips)
     check(trips)
 
@@ -132,5 +132,8 @@ def test_kernels_keep_to_the_sm_budget(rank):
         profile.export_chrome_trace(file.name)
         with open(file.name) as trace:
             events = json.load(trace)["traceEvents"]
-    ours = [event for event in events if "ll_ep::internode_ll::" in event.get("name", "")]
-    assert [event["args"]["grid"] for event in ours] == [[5, 1, 1]] * 4
+    grids = [
+        event["args"]["grid"] for event in events if event.get("cat") == "kernel" and "ll_ep" in event["name"]
+    ]
+    assert len(grids) == (11 if rank.ranks_per_node else 4)
+    assert max(grids) == [5, 1, 1]

@@ -19,13 +19,13 @@ pytestmark = pytest.mark.gpu
         (3, 7, Case(hidden=136, experts=4096, topk=32, cap=3, tokens=(3, 0, 1))),
         (3, None, Case(hidden=2880, experts=2, topk=2, cap=300, tokens=(300, 129, 0))),
         (8, None, Case(hidden=7168, experts=16, topk=8, cap=4)),
-        (35, 20, Case(hidden=24, experts=40, topk=4, cap=2)),
+        (64, 20, Case(hidden=24, experts=70, topk=4, cap=2)),
     ],
 )
 def test_two_calls_in_flight(ranks, max_sms, case):
     buffers = make_local_buffers(ranks, case.hint(ranks), max_sms=max_sms)
     names = list(FORMATS)
-    for pair in (names[:2], names[2:]):
+    for pair in (names[:2], names[2:])[: 1 if ranks > 8 else 2]:  # The reference takes time in ranks squared.
         cases = [replace(case, format=name, seed=names.index(name)) for name in pair]
         trips = [Trip(buffer, each) for each in cases for buffer in buffers]
         for hook in [trip.dispatch(return_recv_hook=True) for trip in trips]:
@@ -37,7 +37,7 @@ def test_two_calls_in_flight(ranks, max_sms, case):
             hook()
         for trip in trips:
             trip.check_combine()
-    for kind in KINDS:
+    for kind in KINDS[-1:] if ranks > 8 else KINDS:
         trips = [TokenTrip(buffer, case, kind) for buffer in buffers]
         for hook in [trip.dispatch(return_recv_hook=True) for trip in trips]:
             hook()

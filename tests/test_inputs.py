@@ -66,7 +66,7 @@ def test_an_expert_named_twice_gets_one_row_and_both_weights(rank):
         batch.weights[:] = torch.tensor([[1.0, 0.0, 2.0], [1.0, 2.0, 4.0]])
     trip = Trip(rank.buffer(case), case, batches).run()
     assert trip.out[:, 0].tolist() == [3, 7]
-    assert trip.counts.tolist() == [[6, 0, 0], [0, 0, 3], [0, 0]][rank.index]
+    assert trip.counts.tolist() == [{0: 2, 5: 1}.get(expert, 0) * rank.size for expert in trip.experts]
 
 
 @pytest.mark.parametrize("bad_id", [8, -2, 2**32 + 1])
@@ -78,7 +78,7 @@ def test_an_id_out_of_range_is_skipped_and_reported(rank, bad_id):
     trip = Trip(rank.buffer(case), case, batches)
     trip.dispatch()
     trip.finish()
-    if rank.index == 0:
+    if rank.index != 1:
         trip.buffer.check()
         return
     for call in (trip.buffer.check, trip.dispatch, trip.combine):
@@ -89,8 +89,9 @@ def test_an_id_out_of_range_is_skipped_and_reported(rank, bad_id):
 @on_ranks(1)
 def test_a_bad_id_stops_the_next_dispatch_with_no_check(rank):
     case = Case(tokens=(4,))
-    batches = case.batches(1)
-    batches[0].ids[0, 0] = 99
+    batches = case.batches(rank.size)
+    for batch in batches:
+        batch.ids[0, 0] = 99
     trip = Trip(rank.buffer(case), case, batches)
     trip.dispatch()
     trip.finish()
@@ -198,7 +199,11 @@ def test_the_largest_cap(rank):
 @on_ranks(3)
 def test_experts_that_do_not_divide(rank):
     buffer = rank.buffer(Case())
-    for experts, shares in ((8, [3, 3, 2]), (7, [3, 2, 2]), (2, [1, 1, 0])):
+    shares_by_size = {
+        3: {8: [3, 3, 2], 7: [3, 2, 2], 2: [1, 1, 0]},
+        4: {7: [2, 2, 2, 1], 5: [2, 1, 1, 1], 2: [1, 1, 0, 0]},
+    }
+    for experts, shares in shares_by_size[rank.size].items():
         assert len(Trip(buffer, Case(experts=experts)).run().counts) == shares[rank.index]
 
 
@@ -208,7 +213,8 @@ def test_every_token_to_one_expert(rank):
     batches = case.batches(rank.size)
     for batch in batches:
         batch.ids[:] = 4
-    assert Trip(rank.buffer(case), case, batches).run().counts.sum() == (24 if rank.index == 1 else 0)
+    trip = Trip(rank.buffer(case), case, batches).run()
+    assert trip.counts.sum() == (8 * rank.size if 4 in trip.experts else 0)
 
 
 @on_ranks(2)
@@ -243,7 +249,7 @@ def test_shapes_that_change_from_call_to_call(rank):
 
 @on_ranks(2)
 def test_ranks_may_differ_in_topk(rank):
-    cases = [Case(topk=2), Case(topk=5)]
+    cases = [Case(topk=topk) for topk in (2, 5, 1, 8)[: rank.size]]
     batches = [case.batches(rank.size)[index] for index, case in enumerate(cases)]
     Trip(rank.buffer(cases[rank.index]), cases[rank.index], batches).run()
 
@@ -263,8 +269,8 @@ def test_a_result_does_not_depend_on_the_rest_of_the_batch(rank):
 @on_ranks(8, only=["cpu", "cuda"])
 def test_a_buffer_of_exactly_the_hint_survives_the_worst_routing(rank, topk):
     """All ranks send a full batch to the last rank alone, in both slots."""
-    hidden, cap = (7168, 128) if rank.target == "cuda" else (1024, 16)
-    case = Case(hidden, 256, topk, cap, "bf16", tokens=(cap,) * 8)
+    hidden, cap = (7168, 128) if rank.device.type == "cuda" else (1024, 16)
+    case = Case(hidden, 256, topk, cap, "bf16", tokens=(cap,))
     buffer = rank.buffer(case)
     for seed in range(2):
         batches = replace(case, experts=32, seed=seed).batches(rank.size)
@@ -273,18 +279,18 @@ def test_a_buffer_of_exactly_the_hint_survives_the_worst_routing(rank, topk):
         Trip(buffer, case, batches).run()
 
 
-@on_ranks(1)
+@on_ranks(1, one_node=True)
 def test_offsets_past_two_to_the_31(rank):
     """In the buffer, whose second combine slot starts past it, and in elements of dispatch's rows."""
     case = Case(hidden=32768, experts=20, topk=1, cap=3600, format="bf16", tokens=(3,))
     buffer = rank.buffer(case)
-    layout = BufferLayout.within(case.hint(1), 1)
+    layout = BufferLayout.within(case.hint(rank.size), rank.size)
     assert layout.combine_slots_offset + layout.combine_slot_bytes > 2**31
     for seed in range(2):
-        batches = replace(case, seed=seed).batches(1)
-        batches[0].ids[0] = 19
+        batches = replace(case, seed=seed).batches(rank.size)
+        batches[0].ids[0] = case.experts - 1
         trip = None  # Frees the first trip's gigabytes.
         trip = Trip(buffer, case, batches).run()
-        assert 19 * trip.values.stride(0) > 2**31
+        assert (len(trip.experts) - 1) * trip.values.stride(0) > 2**31
     del trip
     torch.cuda.empty_cache()

@@ -81,5 +81,5 @@ def test_a_signature_holds_every_shape():
 
 def test_struct_sizes_are_those_of_the_kernels():
     kernels = pytest.importorskip("ll_ep._kernels", reason="ll_ep was built without nvcc")
-    for name in ("STATE_BYTES", "MAILBOX_BYTES", "ENTRY_BYTES", "PICK_BYTES", "ROUTE_BYTES"):
-        assert getattr(layout, name) == getattr(kernels, name)
+    for name in ("STATE", "MAILBOX", "FAR_MAILBOX", "ENTRY", "PICK", "SENT", "ROUTE", "FAR_ROUTES"):
+        assert getattr(layout, f"{name}_BYTES") == getattr(kernels, f"{name}_BYTES")

@@ -18,7 +18,7 @@ import ll_ep
 from ll_ep import backends
 
 from .local_ranks import make_local_buffers, on_threads
-from .ranks import Rank, join_world, on_ranks
+from .ranks import HALVES, Rank, join_world, on_ranks, ranks_on
 from .trips import Case, Trip
 
 CASE = Case()
@@ -26,9 +26,9 @@ CASE = Case()
 
 @on_ranks(8, only=["cpu", "cuda"])
 def test_several_buffers_and_subgroups(rank):
-    halves = [dist.new_group(members) for members in ([0, 2, 4, 6], [1, 3, 5, 7])]
-    buffers = [rank.buffer(CASE), rank.buffer(CASE, halves[rank.index % 2]), rank.buffer(CASE)]
-    assert (buffers[1].rank, buffers[1].group_size) == (rank.index // 2, 4)
+    half = HALVES[rank.size][rank.index % 2]
+    buffers = [rank.buffer(CASE), rank.buffer(CASE, half), rank.buffer(CASE)]
+    assert (buffers[1].rank, buffers[1].group_size) == (rank.index // 2, rank.size // 2)
     trips = [Trip(buffer, replace(CASE, seed=seed)) for seed, buffer in enumerate(buffers)]
     hooks = [trip.dispatch(return_recv_hook=True) for trip in trips]
     rank.barrier()  # The group's own collectives may come in between.
@@ -87,13 +87,13 @@ def test_a_peer_may_destroy_its_buffer_before_our_hook(rank):
     if rank.index == 0:
         trip.buffer.destroy()
     rank.barrier()
-    if rank.index == 1:
+    if rank.index != 0:
         hook()
         trip.check_dispatch()
 
 
 def leave_without_cleaning_up(index, folder, target):
-    join_world(index, 2, folder)
+    join_world(index, ranks_on(target, 2), folder)
     global kept_until_exit
     kept_until_exit = Trip(Rank(dist.group.WORLD, target).buffer(CASE, timeout_s=1000), CASE).run()
     kept_until_exit.dispatch(return_recv_hook=True)
@@ -102,10 +102,12 @@ def leave_without_cleaning_up(index, folder, target):
 def test_no_hang_at_exit(target, tmp_path):
     """In interpreters of their own, since multiprocessing's children skip most of an exit."""
     script = f"import sys, {__name__} as t; t.leave_without_cleaning_up(int(sys.argv[1]), *sys.argv[2:])"
-    commands = [[sys.executable, "-c", script, str(index), tmp_path, target] for index in range(2)]
+    commands = [
+        [sys.executable, "-c", script, str(index), tmp_path, target] for index in range(ranks_on(target, 2))
+    ]
     processes = [subprocess.Popen(command, cwd=Path(__file__).parents[1]) for command in commands]
     try:
-        assert [process.wait(90) for process in processes] == [0, 0]
+        assert [process.wait(90) for process in processes] == [0] * len(processes)
     finally:
         for process in processes:
             process.kill()
@@ -121,9 +123,13 @@ def test_the_backend_is_logged_once_with_its_reason(rank):
         patch.setattr(backends.logger, "handlers", [handler])
         backends.logger.setLevel(logging.INFO)
         buffers = [rank.buffer(CASE), rank.buffer(CASE)]
-    name, reason = {"cpu": ("torch", "the CPU"), "cuda": ("cuda", "can map"), "nccl": ("torch", "asked")}[
-        rank.target
-    ]
+    name, reason = {
+        "cpu": ("torch", "the CPU"),
+        "cuda": ("cuda", "can map"),
+        "nccl": ("torch", "asked"),
+        "2x2": ("cuda", "each of 2 nodes, and NVSHMEM"),
+        "4x1": ("cuda", "each of 4 nodes, and NVSHMEM"),
+    }[rank.target]
     assert buffers[0].backend == name
     (record,) = records
     assert f"the {name} backend" in record.getMessage()
@@ -139,10 +145,10 @@ def test_the_default_device(rank):
 @on_ranks(2)
 def test_ranks_that_disagree_on_the_backend(rank):
     with pytest.raises(ValueError, match=r"rank 0 and rank 1 disagree on backend \(None and torch\)"):
-        rank.buffer(CASE, backend=[None, "torch"][rank.index])
+        rank.buffer(CASE, backend=[None, "torch"][rank.index % 2])
 
 
-@on_ranks(2, only=["cuda"])
+@on_ranks(2, only=["cuda"], one_node=True)
 def test_nbytes_is_what_the_device_lost(rank):
     rank.buffer(CASE)  # Loads the kernels.
     free = held(rank)[2]
@@ -152,13 +158,14 @@ def test_nbytes_is_what_the_device_lost(rank):
     assert abs((free - held(rank)[2]) / ranks_on_this_gpu - buffer.nbytes) <= 4 << 20
 
 
-@on_ranks(2, only=["cuda"])
-def test_ranks_on_different_nodes_fall_back_with_a_warning(rank):
+@on_ranks(2, only=["cuda"], one_node=True)
+def test_nodes_with_no_network_for_nvshmem_fall_back_with_a_warning(rank):
     warnings = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ll_ep.backends.peer_memory.node_identity", lambda: f"node {rank.index}")
+        patch.setattr("ll_ep.backends.memory.machine_identity", lambda: f"node {rank.index}")
+        patch.setattr("ll_ep.backends.memory.has_network", lambda: False)
         patch.setattr(backends, "_log_once", lambda *arguments: warnings.append(arguments))
-        with pytest.raises(RuntimeError, match="different nodes"):
+        with pytest.raises(RuntimeError, match=r"different nodes.*no RDMA device"):
             rank.buffer(CASE, backend="cuda")
         Trip(rank.buffer(CASE), CASE).run()
     assert [warning[:2] for warning in warnings] == [(logging.WARNING, "torch")]
@@ -188,4 +195,6 @@ def test_importing_touches_neither_cuda_nor_the_kernels():
 
 
 def test_the_public_names():
-    assert ll_ep.__all__ == ["Buffer", "EventOverlap", "PeerTimeout", "install_as_deep_ep"]
+    assert {"Buffer", "EventOverlap", "PeerTimeout", "install_as_deep_ep"} <= set(ll_ep.__all__)
+    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
+    assert all(hasattr(ll_ep, name) and name in manual for name in ll_ep.__all__)

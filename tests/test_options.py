@@ -134,8 +134,8 @@ def test_the_handle_unpacks_as_deepeps_does(rank):
     sources, ranges, *numbers = handle = Trip(rank.buffer(CASE), CASE).run().handle
     assert len(handle) == 5
     assert numbers == [CASE.cap, CASE.hidden, CASE.experts]
-    assert (sources.shape, sources.dtype) == ((4, 16), torch.int32)
-    assert (ranges.shape, ranges.dtype) == ((4, 2), torch.int64)
+    assert (sources.shape, sources.dtype) == ((8 // rank.size, 8 * rank.size), torch.int32)
+    assert (ranges.shape, ranges.dtype) == ((8 // rank.size, rank.size), torch.int64)
 
 
 @on_ranks(2)
@@ -161,8 +161,8 @@ def test_expert_counts_accumulate(rank):
 @on_ranks(3)
 def test_a_late_peer_is_waited_for_and_shows_in_the_statistics(rank):
     trip = Trip(rank.buffer(CASE), CASE).run()
-    as_row = torch.zeros(3, dtype=torch.int64, device=rank.device)
-    as_square = torch.zeros(3, 3, dtype=torch.int64, device=rank.device)
+    as_row = torch.zeros(rank.size, dtype=torch.int64, device=rank.device)
+    as_square = torch.zeros(rank.size, rank.size, dtype=torch.int64, device=rank.device)
     rank.barrier()
     time.sleep(0.4 * (rank.index == 1))
     trip.dispatch(dispatch_wait_recv_cost_stats=as_row)

@@ -28,7 +28,7 @@ def test_a_refused_dispatch_changes_no_state(rank):
         ({"num_max_dispatch_tokens_per_rank": 3}, "4 tokens, but .* is 3: raise"),
         (
             {"num_max_dispatch_tokens_per_rank": 9},
-            r"has \d+ bytes, but this call needs \d+: .*hint\(9, 264, 2, 8",
+            rf"has \d+ bytes, but this call needs \d+: .*hint\(9, 264, {rank.size}, 8",
         ),
         ({"num_max_dispatch_tokens_per_rank": 65537}, "65537, but must be from 1 to 65536"),
         ({"num_experts": 4097}, "num_experts is 4097, but must be from 1 to 4096"),
@@ -46,8 +46,8 @@ def test_a_refused_dispatch_changes_no_state(rank):
         ({"use_ue8m0": True}, "pass round_scale=True"),
         ({"async_finish": True, "return_recv_hook": True}, "pass only one"),
         ({"cumulative_local_expert_recv_stats": ids.new_zeros(4)}, "must have torch.int32"),
-        ({"cumulative_local_expert_recv_stats": ids.new_zeros(8).int()}, r"must have \[4\]"),
-        ({"dispatch_wait_recv_cost_stats": ids.new_zeros(3)}, r"must have \[2\]"),
+        ({"cumulative_local_expert_recv_stats": ids.new_zeros(8).int()}, rf"must have \[{8 // rank.size}\]"),
+        ({"dispatch_wait_recv_cost_stats": ids.new_zeros(3)}, rf"must have \[{rank.size}\]"),
     ]
     if rank.index == 0:
         refuses(trip.buffer.low_latency_dispatch, good, mistakes)
@@ -66,7 +66,7 @@ def test_a_refused_combine_changes_no_state(rank):
     good = {"x": trip.y, "topk_idx": trip.ids, "topk_weights": trip.weights, "handle": trip.handle}
     mistakes = [
         ({"x": trip.values}, "x has dtype torch.float8_e4m3fn"),
-        ({"x": trip.y[:, :8]}, r"x has shape \[4, 8, 264\], but must have \[4, 16, 264\]"),
+        ({"x": trip.y[:, :8]}, rf"x has shape \[., 8, 264\], but must have \[., {8 * rank.size}, 264\]"),
         ({"topk_idx": trip.ids[:3]}, r"topk_idx has shape \[3, 3\], but must have \[4, 3\]"),
         ({"topk_weights": trip.weights.bfloat16()}, "topk_weights has dtype torch.bfloat16"),
         ({"topk_weights": trip.weights.T}, "topk_weights has shape"),
@@ -110,9 +110,11 @@ def test_a_refused_buffer_changes_no_state(rank):
 
 @on_ranks(2)
 def test_a_buffer_one_byte_short_is_refused(rank):
-    for nbytes in (CASE.hint(2) - 1, 1):
+    for nbytes in (CASE.hint(rank.size) - 1, 1):
         buffer = rank.buffer(CASE, nbytes=nbytes)
-        with pytest.raises(ValueError, match=f"has {nbytes} bytes, but this call needs {CASE.hint(2)}"):
+        with pytest.raises(
+            ValueError, match=f"has {nbytes} bytes, but this call needs {CASE.hint(rank.size)}"
+        ):
             Trip(buffer, CASE).dispatch()
     with pytest.raises(ValueError, match="this call needs"):
         buffer.clean_low_latency_buffer(CASE.cap, CASE.hidden, CASE.experts)

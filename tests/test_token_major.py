@@ -19,7 +19,7 @@ from .trips import Case, Trip
 CASE = Case(tokens=(5, 8))
 
 
-@on_ranks(2)
+@on_ranks(2, one_node=True)
 def test_a_trip_worked_out_by_hand(rank):
     buffer = rank.buffer(Case(hidden=8, experts=4, topk=2, cap=2))
     x = torch.full((1, 8), 1.0 + rank.index, dtype=torch.float16, device=rank.device)
@@ -97,7 +97,7 @@ def test_any_strides_offset_and_id_type(rank):
 
 @on_ranks(2)
 def test_a_bad_id_is_skipped_and_reported(rank):
-    batches = CASE.batches(2)
+    batches = CASE.batches(rank.size)
     for batch in batches:
         batch.ids[3, 1] = 2**32
     trip = TokenTrip(rank.buffer(CASE), CASE, batches=batches).run()
@@ -115,7 +115,7 @@ def test_a_bad_id_is_skipped_and_reported(rank):
 )
 @on_ranks(2)
 def test_ranks_that_disagree(rank, kinds, topks, field):
-    trip = TokenTrip(rank.buffer(CASE), replace(CASE, topk=topks[rank.index]), kinds[rank.index])
+    trip = TokenTrip(rank.buffer(CASE), replace(CASE, topk=topks[rank.index % 2]), kinds[rank.index % 2])
     assert f" on {field} (" in str(error_of(trip.buffer, trip.dispatch))
 
 
@@ -123,7 +123,7 @@ def test_ranks_that_disagree(rank, kinds, topks, field):
 def test_a_silent_peer_is_named(rank):
     trip = TokenTrip(rank.buffer(CASE, timeout_s=0.5), CASE)
     if rank.index == 0:
-        assert error_of(trip.buffer, trip.dispatch, ll_ep.PeerTimeout).ranks == [1]
+        assert error_of(trip.buffer, trip.dispatch, ll_ep.PeerTimeout).ranks == list(range(1, rank.size))
     rank.barrier()
 
 
@@ -144,7 +144,7 @@ def test_refused_calls_change_no_state(rank):
     ]
     refuses(trip.buffer.dispatch_tokens, {**good, "num_max_dispatch_tokens_per_rank": 8}, mistakes)
     mistakes = [
-        ({"x": trip.out}, r"must have \[16, 264\]"),
+        ({"x": trip.out}, rf"must have \[{8 * rank.size}, 264\]"),
         ({"out": trip.out.half()}, "out has dtype torch.float16"),
         ({"handle": other_layout.handle}, "not from this buffer's dispatch_tokens"),
     ]
@@ -158,7 +158,7 @@ def test_graphs_replay_with_new_inputs(rank):
     send, hook = capture(lambda: trip.dispatch(return_recv_hook=True))
     rest = capture(lambda: (hook(), trip.combine()))[0]
     for seed in range(3):
-        trip.refill(replace(CASE, seed=seed).batches(2))
+        trip.refill(replace(CASE, seed=seed).batches(rank.size))
         send.replay()
         rest.replay()
         trip.check_dispatch()

@@ -1,6 +1,7 @@
 """Seeded inputs, and a round trip whose every value is compared with the reference."""
 
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import torch
 
@@ -30,7 +31,7 @@ class Case:
     topk: int = 3
     cap: int = 8
     format: str = "fp8"
-    tokens: tuple | None = None  # By rank. Random if None.
+    tokens: tuple | None = None  # By rank, and repeated for more ranks. Random if None.
     seed: int = 0
 
     def hint(self, ranks):
@@ -49,7 +50,7 @@ class Case:
                 % self.experts,
                 torch.rand(count, self.topk, generator=generator),
             )
-            for count in counts
+            for count in islice(cycle(counts), ranks)
         ]
 
 

@@ -1,7 +1,9 @@
 // Launching, on the host.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -48,6 +50,12 @@ struct Grid {
     widen_to(ceil_div(items, blocks * kRun) * kRun + spare_warps);
   }
 
+  static Grid of(int blocks, int warps) {
+    Grid grid(0, 1, 0);
+    grid.blocks = blocks, grid.warps = warps;
+    return grid;
+  }
+
   void widen_to(int least_warps) { warps = ceil_div(std::clamp(least_warps, warps, kMaxWarps), kRun) * kRun; }
 };
 
@@ -72,6 +80,26 @@ struct Launcher {
     config.numAttrs = dependent_launch ? 1 : 0;
     void* arguments[] = {const_cast<Params*>(&params)};
     check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
+  }
+
+  // For a kernel that was built at run time. The driver is not linked, so that a machine without one can
+  // import the module.
+  template <typename Params>
+  void launch(CUfunction kernel, Grid grid, const Params& params) const {
+    static const auto launch_kernel = reinterpret_cast<decltype(&cuLaunchKernelEx)>(
+        dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchKernelEx"));
+    const DeviceGuard guard(device);
+    check_cuda(
+        cudaSetDevice(device));  // Unlike the runtime, the driver does not give a new thread a context.
+    CUlaunchAttribute overlap{};
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{
+        unsigned(grid.blocks),       1,      1,        unsigned(grid.warps * kWarpSize), 1, 1,
+        unsigned(grid.shared_bytes), stream, &overlap, dependent_launch ? 1u : 0u};
+    void* arguments[] = {const_cast<Params*>(&params)};
+    // The runtime's codes are the driver's.
+    check_cuda(static_cast<cudaError_t>(launch_kernel(&config, kernel, arguments, nullptr)));
   }
 };
 

@@ -9,12 +9,11 @@ namespace ll_ep {
 // has no remote atomics.
 struct PeerLink {
   int rank;
-  int rank_stride;  // In units of kStrideBytes.
+  const int* offsets;  // Topology's, or a copy of them.
 
   template <typename T>
   __device__ __forceinline__ T* on(int peer, T* ours) const {
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) +
-                                int64_t{(peer - rank) * rank_stride} * kStrideBytes);
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) + int64_t{offsets[peer]} * kStrideBytes);
   }
 
   template <typename T>

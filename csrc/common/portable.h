@@ -1,7 +1,14 @@
 // What headers that compile for both the host and the device share.
 #pragma once
 
+// NVRTC, which compiles the kernels that call NVSHMEM, has no standard headers.
+#ifdef __CUDACC_RTC__
+#include <cuda/std/cstdint>
+using cuda::std::int16_t, cuda::std::int32_t, cuda::std::int64_t;
+using cuda::std::uint8_t, cuda::std::uint16_t, cuda::std::uint32_t, cuda::std::uint64_t;
+#else
 #include <cstdint>
+#endif
 
 #ifdef __CUDACC__
 #define LL_EP_PORTABLE __host__ __device__ __forceinline__
@@ -31,7 +38,7 @@ struct alignas(16) Words {
 // Offsets within a buffer count lines, which lets 32 bits, and so one instruction, reach 512 GiB.
 constexpr int kLineBytes = 128;
 using Lines = uint32_t;
-// Ranks' buffers lie a multiple of this apart, since memory is mapped in larger pages still.
+// Near ranks' buffers lie a multiple of this apart, since memory is mapped in larger pages still.
 constexpr int kStrideBytes = 1 << 16;
 
 template <typename T = char>

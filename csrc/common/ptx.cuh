@@ -41,6 +41,16 @@ __device__ __forceinline__ void store_relaxed(uint32_t* target, uint32_t value) 
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
 }
 
+__device__ __forceinline__ uint64_t load_relaxed(const uint64_t* source) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_relaxed(uint64_t* target, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
+}
+
 // For words that other blocks of the same kernel may be writing.
 __device__ __forceinline__ uint64_t load_between_blocks(const uint64_t* source) {
   uint64_t value;

@@ -29,22 +29,29 @@ uint32_t vectors(int64_t bf16_stride) {
   return static_cast<uint32_t>(bf16_stride * sizeof(uint16_t) / sizeof(uint4));
 }
 
+// Built at run time, from network.nvshmem.cu.
+struct NetworkKernels {
+  CUfunction gate, ship_dispatch, ship_combine;
+};
+
 // One rank's buffer on one device.
 struct Endpoint {
   Window window;
+  NetworkWindow network{};
+  NetworkKernels network_kernels{};
   Launcher launcher;
 
-  Endpoint(const py::object& layout, int rank, Address base, int64_t rank_stride, Address report, int device,
-           int max_sms, uint64_t timeout_ns) {
+  Endpoint(const py::object& layout, int rank, Address base, Address report, int device, int max_sms,
+           uint64_t timeout_ns) {
     window = {at(base),
               at<Mailbox>(base + field<int64_t>(layout, "mailboxes_offset")),
               rank,
               field(layout, "ranks"),
-              static_cast<int>(rank_stride / kStrideBytes),
               lines(layout, "inboxes_offset"),
               lines(layout, "inbox_bytes"),
               lines(layout, "combine_slots_offset"),
               lines(layout, "combine_slot_bytes"),
+              lines(layout, "writer_region_bytes"),
               at<Report>(report),
               timeout_ns};
     const DeviceGuard guard(device);
@@ -57,13 +64,28 @@ struct Endpoint {
     preload_token_recv();
     preload_combine_send();
     preload_combine_recv();
+    preload_gate();
+    preload_address_parcels();
   }
 
-  // The acquire loads' partners are the fences in publish().
-  py::list faults() const {
+  void connect(const py::object& layout, const py::object& stages, Address gate, Address ship_dispatch,
+               Address ship_combine) {
+    network = {reinterpret_cast<FarMailbox*>(window.base + field<int64_t>(layout, "far_mailboxes_offset")),
+               field(stages, "far_peers"),
+               field(stages, "parts"),
+               lines(layout, "staging_offset"),
+               lines(stages, "stage_bytes"),
+               lines(layout, "shared_rows_bytes")};
+    network_kernels = {at<CUfunc_st>(gate), at<CUfunc_st>(ship_dispatch), at<CUfunc_st>(ship_combine)};
+  }
+
+  // All faults, if any has been reported since the last look. The acquires' partners are the fences in
+  // publish().
+  py::list new_faults() const {
     py::list found;
-    const Report& report = *window.report;
-    if (!__atomic_load_n(&report.any, __ATOMIC_ACQUIRE)) return found;
+    Report& report = *window.report;
+    if (!__atomic_load_n(&report.any, __ATOMIC_RELAXED)) return found;
+    __atomic_exchange_n(&report.any, 0, __ATOMIC_ACQ_REL);
     const auto add = [&](const Fault& fault, int peer) {
       const uint32_t cause =
           __atomic_load_n(reinterpret_cast<const uint32_t*>(&fault.cause), __ATOMIC_ACQUIRE);
@@ -82,6 +104,8 @@ class Plan {
  public:
   Plan(const Endpoint& endpoint, const py::object& shape, const py::object& wire, const py::object& handle)
       : window_(endpoint.window),
+        network_(endpoint.network),
+        network_kernels_(endpoint.network_kernels),
         launcher_(endpoint.launcher),
         shape_{field<uint64_t>(shape, "signature"),
                static_cast<Format>(field(shape, "format")),
@@ -98,25 +122,28 @@ class Plan {
                field<uint32_t>(handle, "local_experts"),
                field<uint32_t>(shape, "expert_rows"),
                field<uint32_t>(handle, "max_routes")},
-        sent_to_(field<int64_t>(handle, "sent_to_offset")),
+        sent_(field<int64_t>(handle, "sent_offset")),
         ranges_(field<int64_t>(handle, "ranges_offset")),
         sources_(field<int64_t>(handle, "sources_offset")),
-        routes_(field<int64_t>(handle, "routes_offset")) {}
+        routes_(field<int64_t>(handle, "routes_offset")),
+        far_routes_(field<int64_t>(handle, "far_routes_offset")),
+        outbox_(field<int64_t>(handle, "outbox_offset")),
+        parcel_size_(lines(handle, "parcel_bytes")) {}
 
   void dispatch_send(Address stream, Address handle, int tokens, Address x, int64_t token_stride, Address ids,
                      bool wide_ids) const {
-    launch_dispatch_send(on(stream), {window_,
-                                      shape_,
-                                      handle_at(handle),
-                                      at<uint4>(x),
-                                      vectors(token_stride),
-                                      {at<int>(ids), wide_ids},
-                                      tokens});
+    const Ids choices{at<int>(ids), wide_ids};
+    gate(stream, Phase::kDispatchSend, handle, handle);
+    launch_dispatch_send(on(stream), {window_, shape_, handle_at(handle), at<uint4>(x), vectors(token_stride),
+                                      choices, tokens});
+    ship_dispatch(stream, handle, choices, nullptr, tokens);
   }
 
   void dispatch_recv(Address stream, Address handle, int tokens, Address values, Address scales,
                      Address counts, Address cumulative, int64_t cumulative_stride, Address waited,
                      int64_t waited_stride) const {
+    const Counters<int64_t> waited_ns{at<int64_t>(waited), waited_stride};
+    gate(stream, Phase::kDispatchReceive, handle, handle, waited_ns);
     launch_dispatch_recv(on(stream),
                          {window_,
                           shape_,
@@ -125,40 +152,60 @@ class Plan {
                           at<uint32_t>(scales),
                           at<int>(counts),
                           {at<int>(cumulative), cumulative_stride},
-                          {at<int64_t>(waited), waited_stride}},
+                          waited_ns},
                          expected_routes(tokens));
   }
 
   void token_send(Address stream, Address handle, int tokens, Address values, Address scales, Address ids,
-                  bool wide_ids, Address weights) const {
+                  bool wide_ids, Address weights, Address received_ids, Address received_weights) const {
+    const Ids choices{at<int>(ids), wide_ids};
+    gate(stream, Phase::kDispatchSend, handle, handle);
     launch_token_send(on(stream), {window_,
                                    shape_,
                                    handle_at(handle),
                                    at(values),
                                    at<uint32_t>(scales),
-                                   {at<int>(ids), wide_ids},
+                                   choices,
                                    at<float>(weights),
-                                   tokens});
+                                   tokens,
+                                   {at(received_ids), wide_ids, at<float>(received_weights)}});
+    ship_dispatch(stream, handle, choices, at<float>(weights), tokens);
   }
 
   void token_recv(Address stream, Address handle, int tokens, Address values, Address scales, Address ids,
-                  bool wide_ids, Address weights) const {
+                  bool wide_ids, Address weights, Address cumulative, int64_t cumulative_stride,
+                  Address waited, int64_t waited_stride) const {
+    const Counters<int64_t> waited_ns{at<int64_t>(waited), waited_stride};
+    gate(stream, Phase::kDispatchReceive, handle, handle, waited_ns);
     launch_token_recv(on(stream),
-                      {window_, shape_, handle_at(handle), at(values), at<uint32_t>(scales), at(ids),
-                       wide_ids, at<float>(weights)},
+                      {window_,
+                       shape_,
+                       handle_at(handle),
+                       at(values),
+                       at<uint32_t>(scales),
+                       {at(ids), wide_ids, at<float>(weights)},
+                       {at<int>(cumulative), cumulative_stride},
+                       waited_ns},
                       expected_routes(tokens));
   }
 
   void combine_send(Address stream, Address handle, int tokens, Address epoch, Address x,
                     int64_t expert_stride, int64_t row_stride) const {
-    launch_combine_send(on(stream),
-                        {window_, shape_, handle_at(handle), at<Epoch>(epoch), at<uint4>(x),
-                         vectors(expert_stride), vectors(row_stride)},
+    const ExpertRows rows{at<uint4>(x), vectors(expert_stride), vectors(row_stride)};
+    gate(stream, Phase::kCombineSend, handle, epoch);
+    // Far peers first, since the network is the slower link.
+    if (network_.far_peers)
+      on(stream).launch(network_kernels_.ship_combine, shipping_grid(),
+                        ShipCombine{window_, network_, shape_, handle_at(handle), at<Epoch>(epoch), rows,
+                                    Divisor(shape_.combine_row_size)});
+    launch_combine_send(on(stream), {window_, shape_, handle_at(handle), at<Epoch>(epoch), rows},
                         expected_routes(tokens));
   }
 
   void combine_recv(Address stream, Address handle, int tokens, Address epoch, Address ids, bool wide_ids,
                     Address weights, Address out, Address waited, int64_t waited_stride) const {
+    const Counters<int64_t> waited_ns{at<int64_t>(waited), waited_stride};
+    gate(stream, Phase::kCombineReceive, handle, epoch, waited_ns);
     launch_combine_recv(on(stream), {window_,
                                      shape_,
                                      handle_at(handle),
@@ -167,13 +214,38 @@ class Plan {
                                      at<float>(weights),
                                      tokens,
                                      at(out),
-                                     {at<int64_t>(waited), waited_stride}});
+                                     waited_ns});
   }
 
  private:
+  void gate(Address stream, Phase phase, Address handle, Address epoch,
+            Counters<int64_t> waited_ns = {}) const {
+    if (!network_.far_peers && !window_.writer_region) return;
+    const Gate params{window_, network_, phase, at<Epoch>(epoch), handle_at(handle).far_routes, waited_ns};
+    if (network_.far_peers) {
+      on(stream).launch(network_kernels_.gate, gate_grid(), params);
+    } else {
+      launch_gate(on(stream), params);
+    }
+  }
+
+  void ship_dispatch(Address stream, Address handle, Ids ids, const float* weights, int tokens) const {
+    if (!network_.far_peers) return;
+    const Outbox outbox{at(handle + outbox_), parcel_size_};
+    launch_address_parcels(on(stream),
+                           {window_, network_, shape_, handle_at(handle), outbox, ids, weights, tokens});
+    on(stream).launch(
+        network_kernels_.ship_dispatch, shipping_grid(),
+        ShipDispatch{window_, network_, shape_, handle_at(handle), outbox, Divisor(shape_.row_size)});
+  }
+
+  Grid shipping_grid() const {
+    return Grid::of(std::min(network_.far_peers * network_.parts, launcher_.max_sms), Grid::kMaxWarps);
+  }
+
   // If every rank has as many tokens as this one.
   int expected_routes(int tokens) const {
-    return tokens * (shape_.format >= Format::kTokensBf16 ? window_.ranks : shape_.topk.value);
+    return tokens * (shape_.is_token_major() ? window_.ranks : shape_.topk.value);
   }
 
   Launcher on(Address stream) const {
@@ -185,30 +257,41 @@ class Plan {
   Handle handle_at(Address base) const {
     return {at<Epoch>(base),
             at<uint32_t>(base + sizeof(Epoch)),
-            at<int16_t>(base + sent_to_),
+            at<Sent>(base + sent_),
             at<int64_t>(base + ranges_),
             at<int>(base + sources_),
-            at<Route>(base + routes_)};
+            at<Route>(base + routes_),
+            network_.far_peers ? at<FarRoutes>(base + far_routes_) : nullptr};
   }
 
   Window window_;
+  NetworkWindow network_;
+  NetworkKernels network_kernels_;
   Launcher launcher_;
   Shape shape_;
-  int64_t sent_to_, ranges_, sources_, routes_;
+  int64_t sent_, ranges_, sources_, routes_, far_routes_, outbox_;
+  Lines parcel_size_;
 };
 
 }  // namespace
 
 PYBIND11_MODULE(_kernels, module) {
+  module.attr("ARCHITECTURES") = py::make_tuple(__CUDA_ARCH_LIST__);
   module.attr("STATE_BYTES") = sizeof(LocalState);
   module.attr("MAILBOX_BYTES") = sizeof(Mailbox);
+  module.attr("FAR_MAILBOX_BYTES") = sizeof(FarMailbox);
+  module.attr("MASK_OFFSET") = offsetof(Mailbox, masked);
+  module.attr("BYTES_SENT_OFFSET") = offsetof(FarMailbox, bytes_sent);
+  module.attr("SENT_BYTES") = sizeof(Sent);
+  module.attr("FAR_ROUTES_BYTES") = sizeof(FarRoutes);
   module.attr("ENTRY_BYTES") = sizeof(Entry);
   module.attr("PICK_BYTES") = sizeof(Pick);
   module.attr("ROUTE_BYTES") = sizeof(Route);
   module.attr("REPORT_BYTES") = sizeof(Report);
   py::class_<Endpoint>(module, "Endpoint", py::module_local())
-      .def(py::init<py::object, int, Address, int64_t, Address, int, int, uint64_t>())
-      .def("faults", &Endpoint::faults);
+      .def(py::init<py::object, int, Address, Address, int, int, uint64_t>())
+      .def("connect", &Endpoint::connect)
+      .def("new_faults", &Endpoint::new_faults);
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<const Endpoint&, py::object, py::object, py::object>())
       .def("dispatch_send", &Plan::dispatch_send)

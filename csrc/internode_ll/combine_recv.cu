@@ -1,6 +1,7 @@
 // Sums each token's returned rows in FP32 and in top-k order. Token-major rows come weighted already.
 #include "common/formats.cuh"
 #include "internode_ll/handshake.cuh"
+#include "internode_ll/kernels.h"
 
 namespace ll_ep::internode_ll {
 
@@ -10,7 +11,7 @@ constexpr int kMaxNarrowWarps = 8;
 // One of a token's top-k choices, in lane k, as loaded.
 struct Choice {
   RawId id;
-  int sent_to = -1;
+  Sent sent{-1};
   float weight = 0;
 };
 
@@ -28,10 +29,10 @@ __device__ __forceinline__ Choice load_choice(const CombineRecv& params, int ite
   if (token >= params.tokens || lane_index() >= params.shape.topk.value) return {};
   const uint32_t index = token * params.shape.topk.value + lane_index();
   if constexpr (kTokenMajor) {
-    const int sent_to = params.handle.sent_to[index];
-    return {{sent_to}, sent_to, 1.0f};
+    const Sent sent = params.handle.sent[index];
+    return {{sent.expert}, sent, 1.0f};
   } else {
-    return {params.ids.load(index), params.handle.sent_to[index], params.weights[index]};
+    return {params.ids.load(index), params.handle.sent[index], params.weights[index]};
   }
 }
 
@@ -39,23 +40,25 @@ template <typename Vector>
 __device__ __forceinline__ Term find_term(const CombineRecv& params, Epoch epoch, int item,
                                           const Choice& choice) {
   const Shape& shape = params.shape;
-  const int token = params.chunks.quotient(item);
   const int expert = params.ids.narrow(choice.id);
-  int sent_at = lane_index();
+  Lines row = choice.sent.returns_at;
+  bool was_sent = true;
   // An expert that was chosen twice returned one row.
-  if (LL_EP_UNLIKELY(__any_sync(kAllLanes, expert != choice.sent_to))) {
-    sent_at = -1;
+  if (LL_EP_UNLIKELY(__any_sync(kAllLanes, expert != choice.sent.expert))) {
+    int sent_at = -1;
 #pragma unroll 1
     for (int k = 0; k < shape.topk.value; ++k)
-      if (__shfl_sync(kAllLanes, choice.sent_to, k) == expert) sent_at = k;
-    if (sent_at < 0 && expert != -1)
-      report_bad_id(params.window, Phase::kCombineReceive, epoch, token, params.ids.whole(choice.id));
+      if (__shfl_sync(kAllLanes, static_cast<int>(choice.sent.expert), k) == expert) sent_at = k;
+    row = __shfl_sync(kAllLanes, row, sent_at);
+    was_sent = sent_at >= 0;
+    if (!was_sent && expert != -1)
+      report_bad_id(params.window, Phase::kCombineReceive, epoch, params.chunks.quotient(item),
+                    params.ids.whole(choice.id));
   }
   constexpr Lines kChunkSize = sizeof(Vector) * kWarpSize / kLineBytes;
-  const Lines place = params.window.combine_slot(slot_of(epoch)) +
-                      (token * shape.topk.value + sent_at) * shape.combine_row_size +
-                      params.chunks.remainder(item) * kChunkSize;
-  return sent_at >= 0 && shape.experts.contains(expert) ? Term{place, choice.weight} : Term{kAbsent};
+  const Lines place =
+      params.window.combine_slot(slot_of(epoch)) + row + params.chunks.remainder(item) * kChunkSize;
+  return was_sent && shape.experts.contains(expert) ? Term{place, choice.weight} : Term{kAbsent};
 }
 
 // It loads the id again, since the usual path has no register to keep it in.

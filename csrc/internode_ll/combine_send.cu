@@ -1,13 +1,13 @@
-// Writes each row of the experts' output to its token's rank, at the place of that token and k.
+// Writes each row of the experts' output to its token's rank, if that is near.
 #include "common/row_piece.cuh"
 #include "internode_ll/handshake.cuh"
+#include "internode_ll/kernels.h"
 
 namespace ll_ep::internode_ll {
 
-// A dispatch that timed out can leave routes unwritten. They must not turn into stray writes.
 __device__ __forceinline__ bool is_in_bounds(const CombineSend& params, const Route& route) {
-  return (route.local_expert < params.shape.local_experts) & (route.expert_row < params.shape.expert_rows) &
-         (route.rank < params.window.ranks) & (route.combine_row < params.max_combine_rows);
+  return ExpertRows::contains(params.shape, route) & (route.rank < params.window.ranks) &
+         (route.returns_at <= params.window.combine_slot_size - params.shape.combine_row_size);
 }
 
 __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_constant__ CombineSend params) {
@@ -29,9 +29,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
   RowPiece<uint4> piece;
   const auto load_piece = [&](int item) {
     if (item >= items || !is_in_bounds(params, route)) return false;
-    const uint64_t row =
-        uint64_t{route.local_expert} * params.expert_stride + uint64_t{route.expert_row} * params.row_stride;
-    piece.load(params.x + row, params.split, pieces.remainder(item));
+    piece.load(params.x.row(route), params.split, pieces.remainder(item));
     return true;
   };
 
@@ -43,11 +41,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
 
 #pragma unroll 1
   for (int item = deal.first + deal.step;; item += deal.step) {
-    if (loaded && send.is_live(route.rank)) {
-      const Lines place =
-          window.combine_slot(slot_of(send.epoch)) + route.combine_row * shape.combine_row_size;
-      piece.store(on_peer(window, route.rank, place));
-    }
+    if (loaded && send.is_live(route.rank))
+      piece.store(send.on(window, route.rank, window.combine_slot(slot_of(send.epoch)) + route.returns_at));
     if (item >= items) break;
     route = params.handle.routes[pieces.quotient(item)];
     loaded = load_piece(item);
@@ -59,7 +54,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
 
 void launch_combine_send(const Launcher& launcher, CombineSend params, int expected_routes) {
   params.split = RowSplit(params.shape.hidden * sizeof(uint16_t) / sizeof(uint4));
-  params.max_combine_rows = params.window.combine_slot_size / params.shape.combine_row_size;
+
   const int max_blocks = std::min(launcher.max_sms, kStamps);
   const int peer_warps = ceil_div(params.window.ranks, kWarpSize);
   Grid grid(expected_routes * params.split.pieces.value, max_blocks, peer_warps);

@@ -17,11 +17,12 @@ __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, co
   const uint32_t piece = params.split.pieces.remainder(item);
   const uint32_t source = list.source_of(index, window.ranks);
   const Lines inbox = window.inbox(slot, source);
-  const Entry entry = advance<Entry>(window.base, inbox + shape.entries_offset)[index - list.starts[source]];
+  const uint32_t position = index - list.starts[source];
+  const Entry entry = advance<Entry>(window.base, inbox + shape.entries_offset)[position];
 
   uint32_t earlier_rows =
       lane_index() < source ? rows_from(window, slot, list, lane_index(), entry.local_expert()) : 0;
-  const char* row = advance(window.base, inbox + shape.rows_offset + entry.token() * shape.row_size);
+  const char* row = advance(window.base, inbox + list.rows_offsets[source] + entry.row() * shape.row_size);
   RowPiece<Vector> values;
   values.load(row, params.split, piece);
   // A piece is at most 4,096 values, so one scale per lane covers the row.
@@ -37,7 +38,9 @@ __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, co
   const uint32_t output_row = entry.local_expert() * shape.expert_rows + expert_row;
   if (piece == 0 && lane_index() == 0) {
     params.handle.sources[output_row] = entry.token();
-    params.handle.routes[index] = {entry.local_expert(), expert_row, source, entry.combine_row()};
+    params.handle.routes[index] = {
+        entry.local_expert(), expert_row, source,
+        window.return_place(window.rank, entry.choice(), position, shape.combine_row_size)};
   }
   values.store(params.values + uint64_t{output_row} * shape.value_bytes);
   if (has_scale)
@@ -81,8 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_con
 #pragma unroll 1
   for (int expert = from_end; expert < params.shape.local_experts; expert += deal.step)
     write_counts(params, slot_of(epoch), list, expert);
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.handle.route_count = entries;
-  mark_drained<kDispatch>(window, epoch);
+  close_receive(window, params.handle, list, epoch);
 }
 
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes) {

@@ -1,5 +1,6 @@
 // Encodes each token once and writes it once to every rank that holds one of its experts.
 #include "common/formats.cuh"
+#include "internode_ll/kernels.h"
 #include "internode_ll/routing.cuh"
 
 namespace ll_ep::internode_ll {
@@ -33,7 +34,7 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
   for (int item = deal.first; item < items; prepare(item += deal.step)) {
     const Lines row = rows + params.chunks.quotient(item) * shape.row_size;
     chunk.aim(advance(window.base, row), shape.hidden, shape.scales_offset);
-    for_each_target(window, send, peer, [&](int target) { chunk.store(protocol_of(window).link, target); });
+    for_each_target(window, send, peer, [&](int target) { chunk.store(send.protocol(window).link, target); });
   }
 }
 

@@ -3,12 +3,14 @@
 
 #include "common/row_piece.cuh"
 #include "internode_ll/handshake.cuh"
+#include "internode_ll/kernels.h"
 
 namespace ll_ep::internode_ll {
 
 // In shared memory: all sources' entries as one list, so that work is even whichever ranks have the tokens.
 struct EntryList {
   uint32_t starts[kMaxRanks + 1];
+  Lines rows_offsets[kMaxRanks];
 
   __device__ __forceinline__ void clear(int ranks) {
 #pragma unroll 1
@@ -41,9 +43,26 @@ __device__ __forceinline__ Epoch list_entries(const Window& window, const Shape&
   const Epoch epoch = load_epoch(handle.epoch);
   watch_peers<kDispatch>(window, epoch, {shape.signature}, waited_ns,
                          [&](int peer, bool present, const Header& header) {
-                           if (present) list.add(peer, header.detail, window.ranks);
+                           if (!present) return;
+                           list.add(peer, header.detail, window.ranks);
+                           if (lane_index() == 0)
+                             list.rows_offsets[peer] =
+                                 header.stamps ? shape.rows_offset : shape.packed_rows_offset(header.detail);
                          });
   return epoch;
+}
+
+// Leaves combine the extent of the routes, and frees the slot.
+__device__ __forceinline__ void close_receive(const Window& window, const Handle& handle,
+                                              const EntryList& list, Epoch epoch) {
+  if (blockIdx.x != 0) return;
+  if (threadIdx.x == 0) *handle.route_count = list.starts[window.ranks];
+  if (handle.far_routes && threadIdx.x < window.ranks) {
+    FarRoutes& routes = handle.far_routes[threadIdx.x];
+    routes.first = list.starts[threadIdx.x];
+    routes.count = list.starts[threadIdx.x + 1] - list.starts[threadIdx.x];
+  }
+  mark_drained<kDispatch>(window, epoch);
 }
 
 inline Grid grid_for_receive(const Launcher& launcher, const Window& window, int expected_items) {

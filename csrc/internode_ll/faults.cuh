@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/ptx.cuh"
-#include "internode_ll/kernels.h"
+#include "internode_ll/parameters.h"
 
 namespace ll_ep::internode_ll {
 
@@ -12,7 +12,7 @@ __device__ __forceinline__ void publish(const Window& window, volatile Fault& ta
   target.call = fault.call;
   target.ours = fault.ours;
   target.theirs = fault.theirs;
-  ptx::fence_system();  // Both fences' partners are the acquire loads in Endpoint::faults().
+  ptx::fence_system();  // Both fences' partners are the acquire loads in Endpoint::new_faults().
   target.cause = fault.cause;
   ptx::fence_system();
   ptx::store_relaxed(&window.report->any, 1);

@@ -1,4 +1,4 @@
-// The protocol's steps as a block runs them. Every wait on a peer is in this file.
+// The protocol's steps as a block runs them. Every wait on a peer is in this file or in gate.cuh.
 #pragma once
 
 #include "common/peer_link.cuh"
@@ -8,33 +8,44 @@
 namespace ll_ep::internode_ll {
 
 __device__ __forceinline__ Protocol<PeerLink> protocol_of(const Window& window) {
-  return {{window.rank, window.rank_stride}, window.mailboxes};
-}
-
-template <typename T = char>
-__device__ __forceinline__ T* on_peer(const Window& window, int peer, Lines place) {
-  return protocol_of(window).link.on(peer, advance<T>(window.base, place));
+  return {{window.rank, window.topology().offsets}, window.mailboxes};
 }
 
 // In shared memory. Thread p of a send's block deals with peer p, so a block has at least that many.
 struct Send {
   Epoch epoch;
-  uint32_t live_peers[kMaxRanks / kWarpSize];
+  uint32_t live_peers[kMaxRanks / kWarpSize];  // Near, and not masked.
+  // These and the far ones. With an offset of zero, a far peer's row lands in our own inbox, to be shipped.
+  uint32_t row_takers[kMaxRanks / kWarpSize];
   EpochPerSlot drained[kKinds];
+  int offsets[kMaxRanks];
 
   __device__ __forceinline__ bool is_live(unsigned peer) const {
     return live_peers[peer / kWarpSize] >> peer % kWarpSize & 1;
   }
+  __device__ __forceinline__ Protocol<PeerLink> protocol(const Window& window) const {
+    return {{window.rank, offsets}, window.mailboxes};
+  }
+  template <typename T = char>
+  __device__ __forceinline__ T* on(const Window& window, int peer, Lines place) const {
+    return protocol(window).link.on(peer, advance<T>(window.base, place));
+  }
 };
+
+// A warp does this before it waits for any credit, or several ranks could wait for each other in a ring.
+__device__ __forceinline__ void return_credits_to_near_peers(const Window& window) {
+  const auto protocol = protocol_of(window);
+  protocol.link.release();
+#pragma unroll 1
+  for (int peer = lane_index(); peer < window.ranks; peer += kWarpSize)
+    if (!window.topology().is_far(peer) && !is_masked(window, kDispatch, peer))
+      protocol.return_credits(peer, window.state().drained);
+}
 
 template <Kind kKind>
 __device__ __forceinline__ bool wait_for_credit(const Window& window, int peer, Epoch epoch) {
-  const auto protocol = protocol_of(window);
-  // The peer may be waiting for ours in the same way.
-  protocol.link.release();
-  protocol.return_credits(peer, window.state().drained);
   for (Patience patience; patience.pause(window);)
-    if (protocol.has_credit(kKind, peer, epoch)) return true;
+    if (protocol_of(window).has_credit(kKind, peer, epoch)) return true;
   constexpr Phase kPhase = kKind == kDispatch ? Phase::kDispatchSend : Phase::kCombineSend;
   mask_peer(window, peer, {Cause::kSilence, kPhase, epoch});
   return false;
@@ -48,11 +59,20 @@ __device__ __forceinline__ void gather_credits(const Window& window, Send& send)
     const int peer = min(static_cast<int>(threadIdx.x), window.ranks - 1);
     const Epoch epoch = epoch_of_send(ptx::load_between_blocks(&state.send_counters[kKind]));
     const EpochPerSlot drained = state.drained[threadIdx.x % kKinds];
-    bool live = !is_masked(window, kKind, peer) & (peer == threadIdx.x);
+    const int offset = window.topology().offsets[peer];
+    const bool masked = is_masked(window, kKind, peer);
     const bool ready = protocol_of(window).has_credit(kKind, peer, epoch);
-    if (LL_EP_UNLIKELY(live && !ready)) live = wait_for_credit<kKind>(window, peer, epoch);
+    const bool far = (offset == 0) & (peer != window.rank);
+    bool live = !masked & !far & (peer == threadIdx.x);
+    if (LL_EP_UNLIKELY(__any_sync(kAllLanes, live && !ready))) {
+      return_credits_to_near_peers(window);
+      if (live && !ready) live = wait_for_credit<kKind>(window, peer, epoch);
+    }
     const uint32_t live_peers = __ballot_sync(kAllLanes, live);
-    if (lane_index() == 0) send.live_peers[warp_index()] = live_peers;
+    const uint32_t row_takers = __ballot_sync(kAllLanes, live | far);
+    if (lane_index() == 0)
+      send.live_peers[warp_index()] = live_peers, send.row_takers[warp_index()] = row_takers;
+    send.offsets[threadIdx.x] = offset;
     if (threadIdx.x == 0) send.epoch = epoch;
     if (threadIdx.x < kKinds) send.drained[threadIdx.x] = drained;
   }
@@ -66,7 +86,7 @@ __device__ __forceinline__ void open_send(const Window& window) {
     ptx::add_between_blocks(&window.state().send_counters[kKind], share_of_counter(blockIdx.x, gridDim.x));
 }
 
-// Calls `visit` in the whole warp, once for each live rank that some lane holds in `peer`.
+// Calls `visit` in the whole warp, once for each taker of rows that some lane holds in `peer`.
 template <typename Visit>
 __device__ __forceinline__ void for_each_target(const Window& window, const Send& send, int peer,
                                                 Visit visit) {
@@ -74,7 +94,7 @@ __device__ __forceinline__ void for_each_target(const Window& window, const Send
   for (int first = 0; first < window.ranks; first += kWarpSize) {
     const unsigned offset = peer - first;
     unsigned targets = __reduce_or_sync(kAllLanes, offset < kWarpSize ? 1u << offset : 0);
-    targets &= send.live_peers[first / kWarpSize];
+    targets &= send.row_takers[first / kWarpSize];
 #pragma unroll 4
     while (targets) {
       const int highest = kWarpSize - 1 - __clz(targets);
@@ -89,7 +109,7 @@ template <Kind kKind>
 __device__ __forceinline__ void announce(const Window& window, const Send& send, Header header,
                                          Epoch* for_hook) {
   if (threadIdx.x >= window.ranks) return;
-  if (send.is_live(threadIdx.x)) protocol_of(window).post_header(kKind, threadIdx.x, send.epoch, header);
+  if (send.is_live(threadIdx.x)) send.protocol(window).post_header(kKind, threadIdx.x, send.epoch, header);
   if (threadIdx.x == 0) *for_hook = send.epoch;
 }
 
@@ -102,7 +122,7 @@ __device__ __forceinline__ void close_send(const Window& window, const Send& sen
   const Epoch epoch = send.epoch;
   __syncthreads();
   if (!signals) return;
-  const auto protocol = protocol_of(window);
+  const auto protocol = send.protocol(window);
   protocol.link.release();
   protocol.post_stamp(kKind, peer, epoch, blockIdx.x);
   if (blockIdx.x != 0) return;

@@ -22,7 +22,7 @@ using EpochPerSlot = Words<Epoch>;
 struct Header {
   uint64_t signature;  // Of the call's shape: ranks must agree on it.
   uint32_t detail;     // Dispatch: the number of entries. Combine: which dispatch it answers.
-  int stamps;          // How many blocks write payload, and so a stamp.
+  int stamps;          // How many blocks write payload, and so a stamp. Zero for a far peer's packed payload.
 };
 
 template <Kind kKind>
@@ -36,6 +36,7 @@ struct alignas(128) Mailbox {
   Words<uint64_t> headers[kSlots];
   EpochPerSlot credits;
   uint32_t masked;  // Written by this rank. It lies here to be fetched with the words above.
+  uint64_t pulse;   // Changes while the peer is itself waiting. See gate.cuh.
 };
 
 // Words that only this rank's kernels touch.
@@ -55,6 +56,16 @@ LL_EP_PORTABLE int slot_of(Epoch epoch) { return static_cast<int>(epoch % kSlots
 LL_EP_PORTABLE Epoch epoch_of_send(uint64_t counter) { return counter / kStamps + 1; }
 
 LL_EP_PORTABLE int share_of_counter(int block, int blocks) { return block == 0 ? kStamps - (blocks - 1) : 1; }
+
+// Two bits tell an epoch from the last one in its slot. The second word has room for more, which tell
+// it from a header that was left while the peers had masked each other.
+constexpr int kSignatureBits = 62, kDetailAndStampsBits = 40;
+
+// Each word carries the epoch, so a receiver can read it together with the stamps.
+LL_EP_PORTABLE Words<uint64_t> header_words(Epoch epoch, Header header) {
+  return {{epoch << kSignatureBits | header.signature,
+           epoch << kDetailAndStampsBits | uint64_t(header.stamps) << 32 | header.detail}};
+}
 
 template <typename Link>
 struct Protocol {
@@ -76,11 +87,9 @@ struct Protocol {
       link.signal(peer, &from(link.rank, kind).credits, drained[kind]);
   }
 
-  // Needs the credit. Each word carries the epoch, so a receiver can read it together with the stamps.
+  // Needs the credit.
   LL_EP_PORTABLE void post_header(Kind kind, int peer, Epoch epoch, Header header) const {
-    const Words<uint64_t> words{
-        {tag(epoch) | header.signature, tag(epoch) | uint64_t(header.stamps) << 32 | header.detail}};
-    link.signal(peer, &from(link.rank, kind).headers[slot_of(epoch)], words);
+    link.signal(peer, &from(link.rank, kind).headers[slot_of(epoch)], header_words(epoch, header));
   }
 
   // Follows the payload that it stands for, and a release().
@@ -105,21 +114,16 @@ struct Protocol {
     const Words<uint64_t> odd = link.peek(&mailbox.headers[1]);
     const Words<uint32_t> stamps = link.acquire(&mailbox.stamps[group]);
 
-    const uint64_t signature = (slot_of(epoch) ? odd.word[0] : even.word[0]) ^ tag(epoch);
-    const uint64_t detail = (slot_of(epoch) ? odd.word[1] : even.word[1]) ^ tag(epoch);
+    const uint64_t signature = (slot_of(epoch) ? odd.word[0] : even.word[0]) ^ epoch << kSignatureBits;
+    const uint64_t detail = (slot_of(epoch) ? odd.word[1] : even.word[1]) ^ epoch << kDetailAndStampsBits;
     header = {signature, static_cast<uint32_t>(detail), static_cast<int>(detail >> 32)};
-    bool arrived = (signature | detail) >> kTagShift == 0;
+    bool arrived = (signature >> kSignatureBits | detail >> kDetailAndStampsBits) == 0;
     for (int i = 0; i < Words<uint32_t>::kCount; ++i) {
       const bool unused = group * Words<uint32_t>::kCount + i >= header.stamps;
       arrived &= unused | (static_cast<int32_t>(stamps.word[i] - static_cast<uint32_t>(epoch)) >= 0);
     }
     return arrived;
   }
-
- private:
-  // Two bits tell an epoch from the last one in its slot.
-  static constexpr int kTagShift = 62;
-  LL_EP_PORTABLE static uint64_t tag(Epoch epoch) { return epoch << kTagShift; }
 };
 
 }  // namespace ll_ep::internode_ll

@@ -83,11 +83,17 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     // The order of a peer's entries is free, since each names its own place.
     const uint32_t position = delivers ? atomicAdd(&entry_counts[peer], 1) : 0;
     __syncthreads();
+    const uint32_t place = delivers ? tally.count_before(expert, tile_token) : 0;
     if (delivers && send.is_live(peer)) {
-      on_peer<Entry>(window, peer, inbox + shape.entries_offset)[position] = Entry::of(
-          token, tally.count_before(expert, tile_token), expert - shape.experts.first_of(peer), k, topk);
+      send.on<Entry>(window, peer, inbox + shape.entries_offset)[position] =
+          Entry::for_near(token, place, expert - shape.experts.first_of(peer), k, topk);
     }
-    if (is_mine(token)) params.handle.sent_to[token * topk + k] = delivers ? expert : -1;
+    if (is_mine(token)) {
+      const uint32_t choice = token * topk + k;
+      params.handle.sent[choice] = {static_cast<int16_t>(delivers ? expert : -1),
+                                    static_cast<uint16_t>(place),
+                                    window.return_place(peer, choice, position, shape.combine_row_size)};
+    }
     if (tile + tile_tokens >= params.tokens) break;
     raw_id = load_id(token + tile_tokens);
     __syncthreads();
@@ -106,7 +112,7 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
   for (int expert = after_first_warp; expert < shape.experts.count; expert += blockDim.x) {
     const int peer = shape.experts.rank_of(expert);
     if (send.is_live(peer))
-      on_peer<int>(window, peer, inbox)[expert - shape.experts.first_of(peer)] = tally.count(expert);
+      send.on<int>(window, peer, inbox)[expert - shape.experts.first_of(peer)] = tally.count(expert);
   }
 }
 

@@ -1,10 +1,11 @@
 // Token-major dispatch: writes each row as it is to the ranks of its experts, and its choices to all.
 #include "common/row_piece.cuh"
 #include "internode_ll/handshake.cuh"
+#include "internode_ll/kernels.h"
 
 namespace ll_ep::internode_ll {
 
-// Lane k holds choice k. Every rank gets them all, which also tells it whether the row is coming.
+// Lane k holds choice k. Every near rank gets them all, which also tells it whether the row is coming.
 __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& send, int token, RawId id,
                                            int peer) {
   const Window& window = params.window;
@@ -15,14 +16,23 @@ __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& 
     report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(id));
 
   const uint32_t index = token * params.shape.topk.value + lane_index();
-  const Pick pick{expert, params.weights[index]};
-  // A rank returns one row for a token, at the place of its first expert.
-  params.handle.sent_to[index] = first_for_peer && peer >= 0 ? expert : -1;
+  const Pick blank{-1, static_cast<uint16_t>(token), 0.0f};
+  const Pick pick{static_cast<int16_t>(expert), blank.token, params.weights[index]};
+  // A rank returns one row for a token, which counts as that of its first expert.
+  params.handle.sent[index] = {(first_for_peer && peer >= 0 ? pick : blank).expert, 0,
+                               window.return_place(peer, index, token, params.shape.combine_row_size)};
   const Lines inbox = window.inbox(slot_of(send.epoch), window.rank);
 #pragma unroll 4
   for (int target = 0; target < window.ranks; ++target)
-    if (send.is_live(target))
-      on_peer<Pick>(window, target, inbox)[index] = target == peer ? pick : Pick{-1, 0.0f};
+    if (send.is_live(target)) send.on<Pick>(window, target, inbox)[index] = target == peer ? pick : blank;
+}
+
+// Done here, so that the receive need only write the rows that it hears of.
+__device__ __forceinline__ void blank_outputs(const TokenSend& params) {
+  const uint32_t picks = params.shape.expert_rows * params.shape.topk.value;
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x * blockDim.x + threadIdx.x; index < picks; index += gridDim.x * blockDim.x)
+    params.picks.write(index, -1, 0.0f);
 }
 
 __device__ __forceinline__ void send_scales(const TokenSend& params, const Send& send, int token, Lines row,
@@ -34,13 +44,14 @@ __device__ __forceinline__ void send_scales(const TokenSend& params, const Send&
     const uint32_t scale = exists ? params.scales[token * shape.scale_words + word] : 0;
     for_each_target(params.window, send, peer, [&](int target) {
       if (exists)
-        reinterpret_cast<uint32_t*>(on_peer(params.window, target, row) + shape.scales_offset)[word] = scale;
+        reinterpret_cast<uint32_t*>(send.on(params.window, target, row) + shape.scales_offset)[word] = scale;
     });
   }
 }
 
 // A token's work items are the pieces of its row, then its scales, then its picks.
 constexpr int kExtraParts = 2;
+constexpr int kBlanksPerWarp = 16 * kWarpSize;
 
 template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_constant__ TokenSend params) {
@@ -66,7 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_consta
     if (part < params.split.pieces.value) {
       RowPiece<Vector> piece;
       piece.load(params.values + uint64_t{shape.value_bytes} * token, params.split, part);
-      for_each_target(window, send, peer(), [&](int target) { piece.store(on_peer(window, target, row)); });
+      for_each_target(window, send, peer(), [&](int target) { piece.store(send.on(window, target, row)); });
     } else if (part == params.split.pieces.value) {
       send_scales(params, send, token, row, peer());
     } else {
@@ -77,13 +88,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_consta
   const Header header{shape.signature, static_cast<uint32_t>(params.tokens), static_cast<int>(gridDim.x)};
   if (blockIdx.x == 0) announce<kDispatch>(window, send, header, params.handle.epoch);
   close_send<kDispatch>(window, send, gridDim.x);
+  blank_outputs(params);
 }
 
 void launch_token_send(const Launcher& launcher, TokenSend params) {
   params.split = params.shape.split_values();
   params.parts = Divisor(params.split.pieces.value + kExtraParts);
-  const Grid grid(params.tokens * params.parts.value, std::min(launcher.max_sms, kStamps),
-                  ceil_div(params.window.ranks, kWarpSize));
+  const int blanking_warps = ceil_div(params.shape.expert_rows * params.shape.topk.value, kBlanksPerWarp);
+  const Grid grid(std::max(params.tokens * params.parts.value, blanking_warps),
+                  std::min(launcher.max_sms, kStamps), ceil_div(params.window.ranks, kWarpSize));
   launcher.launch(params.shape.has_wide_rows() ? token_send<uint4> : token_send<uint2>, grid, params);
 }
 

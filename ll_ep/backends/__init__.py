@@ -30,30 +30,36 @@ def open_backend(rendezvous: Rendezvous, settings: Settings) -> Backend:
         rendezvous.together(_require_kernels)
         # Imported late, so that a machine with no GPU needs neither the kernels nor cuda-python.
         from .cuda import CudaBackend
-        from .peer_memory import Unreachable
+        from .region import Unreachable
 
         try:
             backend = CudaBackend(rendezvous, settings)
         except Unreachable as reason:
             if settings.backend == "cuda":
                 raise RuntimeError(
-                    f"backend='cuda' needs peer memory, but {reason}. Leave backend out"
+                    f"backend='cuda' needs peer memory or NVSHMEM, but {reason}. Leave backend out"
                 ) from None
             _log_once(
                 logging.WARNING, "torch", f"{reason}. It is far slower, and cannot be captured in a graph"
             )
         else:
-            _log_once(logging.INFO, "cuda", "every rank can map the memory of every other")
+            _log_once(logging.INFO, "cuda", backend.reason)
             return backend
     return DistributedBackend(rendezvous, settings)
 
 
 def _agree(rendezvous: Rendezvous, settings: Settings) -> Settings:
     """The settings with the largest size that any rank asked for, since all must have one layout."""
-    sizes, *choices = zip(
-        *rendezvous.gather((settings.nbytes, settings.device.type, settings.backend)), strict=True
-    )
-    for name, values in zip(("device", "backend"), choices, strict=True):
+    shared = {
+        "device": settings.device.type,
+        "backend": settings.backend,
+        "enable_shrink": settings.shrink,
+        "ranks_per_node": settings.links.ranks_per_node,
+        "allow_nvlink_for_low_latency_mode": settings.links.nvlink,
+        "allow_mnnvl or use_fabric": settings.links.fabric,
+    }
+    sizes, *choices = zip(*rendezvous.gather((settings.nbytes, *shared.values())), strict=True)
+    for name, values in zip(shared, choices, strict=True):
         for peer, value in enumerate(values):
             if value != values[0]:
                 raise ValueError(

@@ -138,8 +138,15 @@ class Backend(ABC):
         """Send now. The returned function fills `values` and the tensors after it."""
 
     @abstractmethod
-    def dispatch_tokens(self, plan: Plan, sent: Tokens, received: Tokens) -> tuple[Routing, Receive]:
-        """Send now. The returned function fills `received`."""
+    def dispatch_tokens(
+        self,
+        plan: Plan,
+        sent: Tokens,
+        received: Tokens,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+    ) -> tuple[Routing, Receive]:
+        """Send now. The returned function fills `received`, and adds to the tensors after it."""
 
     @abstractmethod
     def combine(
@@ -160,25 +167,25 @@ class Backend(ABC):
     def faults(self) -> list[Fault]:
         """All that has been reported so far. It does not wait."""
 
+    @abstractmethod
     def set_masks(self, peers: range, masked: bool) -> None:
         """For the calls that follow."""
-        raise NotImplementedError
 
+    @abstractmethod
     def read_masks(self, out: torch.Tensor) -> None:
         """As they stand after the queued work."""
-        raise NotImplementedError
 
+    @abstractmethod
     def memory(self) -> torch.Tensor:
         """The bytes whose zeroing restarts the protocol and clears the masks."""
-        raise NotImplementedError
 
     def settle(self) -> None:
         """Wait until nothing that this rank has sent is still on its way."""
         self.wait()
 
+    @abstractmethod
     def restart(self) -> None:
         """Return to the state after set-up. No live peer is sending."""
-        raise NotImplementedError
 
     @abstractmethod
     def wait(self) -> None:

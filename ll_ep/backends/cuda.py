@@ -1,22 +1,27 @@
-"""The CUDA kernels, over peer memory. Nothing here waits for the GPU except wait() and close()."""
+"""The CUDA kernels. No dispatch or combine waits for the GPU."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 
 import torch
 
 from .. import _kernels
-from ..errors import Fault
-from ..layout import VECTOR_BYTES, BufferLayout, HandleLayout, WireLayout
+from ..errors import Cause, Fault
+from ..layout import KINDS, VECTOR_BYTES, BufferLayout, HandleLayout, Stages, WireLayout
 from ..plan import Plan
 from ..rendezvous import Rendezvous
 from ..streams import StreamOrder
 from .base import Backend, Receive, Settings, Tokens
-from .peer_memory import PeerMemory
+from .memory import open_memory
+
+logger = logging.getLogger("ll_ep")
 
 BF16_BYTES = 2
 MAX_TIMEOUT_NS = 2**63
+NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
+NETWORK_KERNELS = ["ll_ep_network_gate", "ll_ep_ship_dispatch", "ll_ep_ship_combine"]
 
 
 @dataclass(slots=True)
@@ -46,30 +51,43 @@ class CudaBackend(Backend):
         super().__init__(rendezvous.rank, settings)
         self._device = settings.device
         self._plans: dict[Plan, tuple[_kernels.Plan, HandleLayout]] = {}
-        layout = BufferLayout.within(settings.nbytes, rendezvous.ranks)
-        self._memory = memory = PeerMemory(
-            rendezvous, self._device.index, layout.nbytes, _kernels.REPORT_BYTES
+        self._faults: list[Fault] = []
+        self._logged: set[Fault] = set()
+        plain = replace(BufferLayout.within(settings.nbytes, rendezvous.ranks), shrink=settings.shrink)
+        self._memory = memory = open_memory(
+            rendezvous,
+            settings,
+            lambda near: replace(plain, networked=not all(near)).nbytes,
+            _kernels.REPORT_BYTES,
         )
+        self.far_peers = memory.far_peers
+        self._layout = replace(plain, networked=bool(self.far_peers))
         self.nbytes = memory.nbytes
-        sms = torch.cuda.get_device_properties(self._device).multi_processor_count
-        max_sms = min(settings.max_sms or sms, sms)
-        timeout_ns = min(int(settings.timeout_s * 1e9), MAX_TIMEOUT_NS)
+        self._bytes = memory.tensor(self._layout.nbytes)
         try:
-            self._endpoint = rendezvous.together(
-                lambda: _kernels.Endpoint(
-                    layout,
-                    self.rank,
-                    memory.local,
-                    memory.nbytes,
-                    memory.host,
-                    self._device.index,
-                    max_sms,
-                    timeout_ns,
-                )
-            )
+            self._endpoint = rendezvous.together(self._open_endpoint)
         except BaseException:
             memory.close()
             raise
+
+    @property
+    def reason(self) -> str:
+        if not self.far_peers:
+            return "every rank can map the memory of every other"
+        return f"peer memory within each of {len(set(self._memory.nodes))} nodes, and NVSHMEM between them"
+
+    def _open_endpoint(self) -> _kernels.Endpoint:
+        memory, layout = self._memory, self._layout
+        sms = torch.cuda.get_device_properties(self._device).multi_processor_count
+        max_sms = min(self.settings.max_sms or sms, sms)
+        timeout_ns = min(int(self.settings.timeout_s * 1e9), MAX_TIMEOUT_NS)
+        endpoint = _kernels.Endpoint(
+            layout, self.rank, memory.local, memory.host, self._device.index, max_sms, timeout_ns
+        )
+        if memory.network is not None and self.far_peers:
+            kernels = memory.network.load(NETWORK_SOURCE, NETWORK_KERNELS)
+            endpoint.connect(layout, Stages.of(layout, len(self.far_peers)), *kernels)
+        return endpoint
 
     def dispatch(
         self,
@@ -115,19 +133,40 @@ class CudaBackend(Backend):
 
         return CudaRouting(plan, layout, memory, stream, tokens), receive
 
-    def dispatch_tokens(self, plan: Plan, sent: Tokens, received: Tokens) -> tuple[CudaRouting, Receive]:
+    def dispatch_tokens(
+        self,
+        plan: Plan,
+        sent: Tokens,
+        received: Tokens,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+    ) -> tuple[CudaRouting, Receive]:
         kernels, layout = self._plans.get(plan) or self._prepare(plan)
         stream, tokens = self.streams.enter(), sent.values.shape[0]
         memory = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
         scales = None if sent.scales is None else _dense(sent.scales)
         dense = Tokens(_dense(sent.values), scales, sent.ids.contiguous(), sent.weights.contiguous())
-        kernels.token_send(stream, memory.data_ptr(), tokens, *_token_arguments(dense))
+        kernels.token_send(
+            stream,
+            memory.data_ptr(),
+            tokens,
+            *_token_arguments(dense),
+            received.ids.data_ptr(),
+            received.weights.data_ptr(),
+        )
 
         def receive() -> None:
             hook_stream = self.streams.enter()
             if hook_stream != stream:
                 self.streams.protect(memory, *received)
-            kernels.token_recv(hook_stream, memory.data_ptr(), tokens, *_token_arguments(received))
+            kernels.token_recv(
+                hook_stream,
+                memory.data_ptr(),
+                tokens,
+                *_token_arguments(received),
+                *_counters(cumulative_counts),
+                *_counters(waited_ns),
+            )
 
         return CudaRouting(plan, layout, memory, stream, tokens), receive
 
@@ -182,8 +221,44 @@ class CudaBackend(Backend):
         return receive
 
     def faults(self) -> list[Fault]:
-        found = self._endpoint.faults()
-        return [Fault(*fields) for fields in found] if found else []
+        if found := self._endpoint.new_faults():
+            faults = [Fault(*fields) for fields in found]
+            masked = {fault for fault in faults if self.settings.shrink and fault.cause == Cause.SILENCE}
+            for fault in masked - self._logged:
+                logger.warning(
+                    "rank %d masked rank %d, which was silent in %s", self.rank, fault.peer, fault.place
+                )
+            self._logged |= masked
+            self._faults = [fault for fault in faults if fault not in masked]
+        return self._faults
+
+    def set_masks(self, peers: range, masked: bool) -> None:
+        self.streams.enter()
+        self._masks()[peers.start : peers.stop].fill_(masked)
+
+    def read_masks(self, out: torch.Tensor) -> None:
+        # In the current stream's order alone: an engine may ask from a side stream while its own is stuck.
+        with torch.inference_mode():
+            out.copy_(self._masks()[:, 0])
+
+    def memory(self) -> torch.Tensor:
+        return self._bytes
+
+    def network_bytes(self) -> list[int]:
+        """What this rank has put to each rank through NVSHMEM. It waits for the current stream."""
+        if not self.far_peers:
+            return [0] * self._layout.ranks
+        start, end = self._layout.far_mailboxes_offset, self._layout.inboxes_offset
+        return self._mailbox_words(start, end, _kernels.BYTES_SENT_OFFSET, torch.int64).sum(1).tolist()
+
+    def settle(self) -> None:
+        self.wait()
+        if self._memory.network is not None:
+            self._memory.network.drain()
+
+    def restart(self) -> None:
+        self._memory.zero(self._layout.inboxes_offset)
+        self._faults, self._logged = [], set()
 
     def wait(self) -> None:
         # The whole device, since a graph may have been replayed on any stream.
@@ -192,8 +267,20 @@ class CudaBackend(Backend):
     def close(self) -> None:
         self._memory.close()
 
+    def _masks(self) -> torch.Tensor:
+        start, end = self._layout.mailboxes_offset, self._layout.far_mailboxes_offset
+        return self._mailbox_words(start, end, _kernels.MASK_OFFSET, torch.int32)
+
+    def _mailbox_words(self, start: int, end: int, offset: int, dtype: torch.dtype) -> torch.Tensor:
+        """One field of an array of mailboxes, as [ranks, kinds]."""
+        return (
+            self._bytes[start:end]
+            .view(dtype)
+            .view(self._layout.ranks, KINDS, -1)[:, :, offset // dtype.itemsize]
+        )
+
     def _prepare(self, plan: Plan) -> tuple[_kernels.Plan, HandleLayout]:
-        layout = HandleLayout.of(plan.shape, self.rank)
+        layout = HandleLayout.of(plan.shape, self.rank, len(self.far_peers))
         self._plans[plan] = (
             _kernels.Plan(self._endpoint, plan.shape, WireLayout.of(plan.shape), layout),
             layout,

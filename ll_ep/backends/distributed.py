@@ -55,13 +55,22 @@ class DistributedBackend(Backend):
 
         return routing, receive
 
-    def dispatch_tokens(self, plan: Plan, sent: Tokens, received: Tokens) -> tuple[TorchRouting, Receive]:
+    def dispatch_tokens(
+        self,
+        plan: Plan,
+        sent: Tokens,
+        received: Tokens,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+    ) -> tuple[TorchRouting, Receive]:
         routing, ids = self._route(plan, sent.ids)
         arriving = self._send(routing, *packing.pack_tokens(routing, sent, ids))
 
         @torch.inference_mode()
         def receive() -> None:
-            packing.unpack_tokens(routing, self._await(arriving, None), self.rank, received)
+            packing.unpack_tokens(routing, self._await(arriving, waited_ns), self.rank, received)
+            if cumulative_counts is not None:
+                cumulative_counts.add_(packing.count_tokens(plan, self.rank, received.ids))
 
         return routing, receive
 

@@ -88,6 +88,13 @@ def unpack_tokens(routing: TorchRouting, arrival: Arrival, rank: int, received: 
     )
 
 
+def count_tokens(plan: Plan, rank: int, ids: torch.Tensor) -> torch.Tensor:
+    """How many of the received tokens chose each local expert."""
+    columns = (ids.long() - plan.shape.first_expert(rank)).where(ids >= 0, plan.local_experts)
+    chosen = ids.new_zeros(len(ids), plan.local_experts + 1, dtype=torch.bool).scatter_(1, columns, True)
+    return chosen[:, :-1].sum(0)
+
+
 def pack(routing: TorchRouting, x: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
     shape = routing.plan.shape
     parts = [x] if shape.format is Format.BF16 else fp8.encode(x.detach().contiguous(), shape.format)

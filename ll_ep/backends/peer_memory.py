@@ -1,26 +1,27 @@
 """Every rank's GPU memory, mapped side by side into one range of this process's addresses.
 
-The memory comes from cuMemCreate and is shared as file descriptors. Each mapping keeps it alive, so a
-rank can free its buffer, or die, while peers still write to it.
+The memory comes from cuMemCreate and is shared as file descriptors, or between machines as fabric
+handles. Each mapping keeps it alive, so a rank can free its buffer, or die, while peers still write to it.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
-import secrets
-import socket
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from cuda.bindings import driver
 
 from ..layout import align
 from ..rendezvous import Rendezvous
+from .descriptors import share_descriptors
+from .driver import DriverError, call
+from .region import TOPOLOGY_BYTES, Region, Unreachable
 
 FILE_DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+FABRIC = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+FABRIC_HANDLE_BYTES = 64
 NO_PEER_ACCESS = (
     driver.CUresult.CUDA_ERROR_INVALID_DEVICE,
     driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,
@@ -28,164 +29,100 @@ NO_PEER_ACCESS = (
 )
 
 
-class Unreachable(Exception):
-    """Some rank cannot map another's memory. Every rank raises it."""
-
-
-class DriverError(RuntimeError):
-    def __init__(self, function: str, status: Any) -> None:
-        super().__init__(f"{function} failed with {status.name}")
-        self.status = status
-
-
-def call(function: Any, *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DriverError(function.__name__, status)
-    return results[0] if results else None
-
-
-class PeerMemory:
-    """Zeroed memory of `nbytes` on each rank, rank r's at `base + r * nbytes`, and a page on the host."""
-
-    def __init__(self, rendezvous: Rendezvous, device: int, least_bytes: int, host_bytes: int) -> None:
+class PeerMemory(Region):
+    def __init__(
+        self, rendezvous: Rendezvous, device: int, least_bytes: int, host_bytes: int, fabric: bool = False
+    ) -> None:
+        super().__init__(device)
         self._rendezvous = rendezvous
-        self._device = device
-        self._owned = ExitStack()
-        self._context: Any = None
-        _require_one_node(rendezvous)
+        self._sharing = FABRIC if fabric else FILE_DESCRIPTOR
+        self.nodes = [0] * rendezvous.ranks
         try:
             with ExitStack() as setup:
-                descriptor = rendezvous.together(lambda: self._allocate(least_bytes, host_bytes, setup))
-                descriptors = _share(rendezvous, descriptor, setup)
-                obstacle = rendezvous.together(lambda: self._map_peers(descriptors))
-            if reason := next(filter(None, rendezvous.gather(obstacle)), ""):
-                raise Unreachable(reason)
+                self._require(
+                    rendezvous.together(lambda: self._allocate(TOPOLOGY_BYTES + least_bytes, setup))
+                )
+                if fabric:
+                    handles: dict[int, Any] = {
+                        rank: (ctypes.c_ubyte * FABRIC_HANDLE_BYTES)(*handle)
+                        for rank, handle in enumerate(rendezvous.gather(self._exported))
+                        if rank != rendezvous.rank
+                    }
+                    shared = {rank: ctypes.addressof(handle) for rank, handle in handles.items()}
+                else:
+                    shared = share_descriptors(rendezvous, self._exported, setup)
+                self._require(rendezvous.together(lambda: self._map_peers(shared)))
+            rendezvous.together(lambda: self._start(host_bytes))
         except BaseException:
             self.close()
             raise
 
-    def close(self) -> None:
-        if self._context is not None:
-            with self._current(), self._owned:
-                call(driver.cuCtxSynchronize)
-            self._context = None
-            call(driver.cuDevicePrimaryCtxRelease, self._device)
+    def _require(self, obstacle: str) -> None:
+        if reason := next(filter(None, self._rendezvous.gather(obstacle)), ""):
+            raise Unreachable(reason)
 
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        call(driver.cuCtxPushCurrent, self._context)
-        try:
-            yield
-        finally:
-            call(driver.cuCtxPopCurrent)
+    def _is_obstacle(self, error: DriverError) -> bool:
+        # A fabric that is absent or split shows as many different errors.
+        if self._sharing == FABRIC:
+            return bool(error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
+        return error.status in NO_PEER_ACCESS
 
-    def _allocate(self, least_bytes: int, host_bytes: int, setup: ExitStack) -> int:
-        """Allocate, map and zero this rank's memory. Returns a file descriptor for it."""
-        call(driver.cuInit, 0)
-        self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)
+    def _allocate(self, least_bytes: int, setup: ExitStack) -> str:
+        """Allocate, map and export this rank's memory. Returns any obstacle to sharing it."""
+        rank, ranks = self._rendezvous.rank, self._rendezvous.ranks
         properties = driver.CUmemAllocationProp()
         properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.requestedHandleTypes = FILE_DESCRIPTOR
+        properties.requestedHandleTypes = self._sharing
         self._locate(properties.location)
         recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        with self._current():
-            page = call(driver.cuMemGetAllocationGranularity, properties, recommended)
-            self.nbytes = align(least_bytes, page)
-            span = self._rendezvous.ranks * self.nbytes
-            self.base = int(call(driver.cuMemAddressReserve, span, page, 0, 0))
-            self._owned.callback(call, driver.cuMemAddressFree, self.base, span)
+        with self.current():
             try:
+                page = call(driver.cuMemGetAllocationGranularity, properties, recommended)
+                self.nbytes = align(least_bytes, page)
+                self._base = int(call(driver.cuMemAddressReserve, ranks * self.nbytes, page, 0, 0))
+                self._owned.callback(call, driver.cuMemAddressFree, self._base, ranks * self.nbytes)
                 handle = call(driver.cuMemCreate, self.nbytes, properties, 0)
+                self._map(rank, handle)
+                exported = call(driver.cuMemExportToShareableHandle, handle, self._sharing, 0)
             except DriverError as error:
+                if self._is_obstacle(error):
+                    return f"the GPU of rank {rank} cannot share its memory ({error})"
                 raise RuntimeError(
-                    f"cannot allocate {self.nbytes} bytes on GPU {self._device}: {error}"
+                    f"cannot allocate {least_bytes} bytes on GPU {self._device}: {error}"
                 ) from None
-            self.local = self._map(self._rendezvous.rank, handle)
-            descriptor = int(call(driver.cuMemExportToShareableHandle, handle, FILE_DESCRIPTOR, 0))
-            setup.callback(os.close, descriptor)
-            call(driver.cuMemsetD8, self.local, 0, self.nbytes)
-            call(driver.cuStreamSynchronize, 0)
+        self.near = [self._base + peer * self.nbytes + TOPOLOGY_BYTES for peer in range(ranks)]
+        self.local = self._base + rank * self.nbytes + TOPOLOGY_BYTES
+        if self._sharing == FABRIC:
+            self._exported: Any = list(ctypes.string_at(exported.getPtr(), FABRIC_HANDLE_BYTES))
+        else:
+            self._exported = int(exported)
+            setup.callback(os.close, self._exported)
+        return ""
 
-            self.host = int(call(driver.cuMemHostAlloc, host_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP))
-            self._owned.callback(call, driver.cuMemFreeHost, self.host)
-            ctypes.memset(self.host, 0, host_bytes)
-        return descriptor
-
-    def _map_peers(self, descriptors: dict[int, int]) -> str:
+    def _map_peers(self, shared: dict[int, int]) -> str:
         """What keeps this GPU from reaching a peer's, if anything."""
-        with self._current():
-            for peer, descriptor in descriptors.items():
+        with self.current():
+            for peer, exported in shared.items():
                 try:
-                    self._map(peer, call(driver.cuMemImportFromShareableHandle, descriptor, FILE_DESCRIPTOR))
+                    self._map(peer, call(driver.cuMemImportFromShareableHandle, exported, self._sharing))
                 except DriverError as error:
-                    if error.status not in NO_PEER_ACCESS:
+                    if not self._is_obstacle(error):
                         raise
                     return (
                         f"the GPU of rank {self._rendezvous.rank} cannot reach that of rank {peer} ({error})"
                     )
         return ""
 
-    def _map(self, rank: int, handle: Any) -> int:
+    def _map(self, rank: int, handle: Any) -> None:
         self._owned.callback(call, driver.cuMemRelease, handle)
-        address = self.base + rank * self.nbytes
+        address = self._base + rank * self.nbytes
         call(driver.cuMemMap, address, self.nbytes, 0, handle, 0)
         self._owned.callback(call, driver.cuMemUnmap, address, self.nbytes)
         access = driver.CUmemAccessDesc()
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._locate(access.location)
         call(driver.cuMemSetAccess, address, self.nbytes, [access], 1)
-        return address
 
     def _locate(self, location: Any) -> None:
         location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         location.id = self._device
-
-
-def node_identity() -> str:
-    """Equal for processes that can pass each other file descriptors over an abstract socket."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
-
-
-def _require_one_node(rendezvous: Rendezvous) -> None:
-    nodes = rendezvous.gather(node_identity())
-    for rank, node in enumerate(nodes):
-        if node != nodes[0]:
-            raise Unreachable(
-                f"rank 0 and rank {rank} are on different nodes, or in different network namespaces"
-            )
-
-
-def _share(rendezvous: Rendezvous, descriptor: int, setup: ExitStack) -> dict[int, int]:
-    """Give this rank's descriptor to every peer, and return theirs by rank."""
-    timeout_s = rendezvous.timeout.total_seconds()
-    # Any local process can see the socket's name, so a sender proves itself with a secret.
-    name, secret = f"\0ll_ep-{secrets.token_hex(16)}", secrets.token_hex(16)
-    listener = setup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-    listener.bind(name)
-    listener.listen(rendezvous.ranks)
-    listener.settimeout(timeout_s)
-    names, proofs = zip(*rendezvous.gather((name, secret)), strict=True)
-    senders = {proof.encode(): rank for rank, proof in enumerate(proofs) if rank != rendezvous.rank}
-
-    def send() -> None:
-        for peer in senders.values():
-            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-                connection.settimeout(timeout_s)
-                connection.connect(names[peer])
-                socket.send_fds(connection, [secret.encode()], [descriptor])
-
-    def receive() -> dict[int, int]:
-        received: dict[int, int] = {}
-        while len(received) < len(senders):
-            with listener.accept()[0] as connection:
-                connection.settimeout(timeout_s)
-                proof, descriptors, _, _ = socket.recv_fds(connection, len(secret), 1)
-            for each in descriptors:
-                setup.callback(os.close, each)
-                if proof in senders:
-                    received[senders[proof]] = each
-        return received
-
-    rendezvous.together(send)
-    return rendezvous.together(receive)

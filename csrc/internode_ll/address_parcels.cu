@@ -1,0 +1,108 @@
+// Lists what a dispatch owes each far peer, and gives the rows that will come back consecutive places.
+#include "common/ptx.cuh"
+#include "common/warp.cuh"
+#include "internode_ll/kernels.h"
+
+namespace ll_ep::internode_ll {
+
+constexpr int kWarps = 8;
+
+struct Sums {
+  int before;
+  int total;
+};
+
+__device__ __forceinline__ Sums sum_over_block(int value) {
+  __shared__ int warp_totals[kWarps];
+  const int inclusive = inclusive_sum(value);
+  __syncthreads();
+  if (lane_index() == kWarpSize - 1) warp_totals[warp_index()] = inclusive;
+  __syncthreads();
+  Sums sums{inclusive - value, 0};
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp < warp_index()) sums.before += warp_totals[warp];
+    sums.total += warp_totals[warp];
+  }
+  return sums;
+}
+
+__device__ __forceinline__ Lines first_return_place(const AddressParcels& params, int peer) {
+  const Window& window = params.window;
+  const Shape& shape = params.shape;
+  if (window.writer_region) return peer * window.writer_region;
+  int earlier_rows = 0;
+  for (int index = threadIdx.x; index < params.tokens * shape.topk.value; index += blockDim.x) {
+    const int expert = params.handle.sent[index].expert;
+    if (expert >= 0 && expert < shape.experts.first_of(peer))
+      earlier_rows += window.topology().is_far(shape.experts.rank_of(expert));
+  }
+  return params.network.far_rows + sum_over_block(earlier_rows).total * shape.combine_row_size;
+}
+
+__device__ __forceinline__ void write_picks(const AddressParcels& params, int peer, int token, Pick* picks) {
+  const Shape& shape = params.shape;
+  for (int k = 0; k < shape.topk.value; ++k) {
+    const uint32_t index = token * shape.topk.value + k;
+    const int expert = params.ids.narrow(params.ids.load(index));
+    const bool theirs = shape.experts.contains(expert) && shape.experts.rank_of(expert) == peer;
+    picks[k] = {static_cast<int16_t>(theirs ? expert : -1), static_cast<uint16_t>(token),
+                theirs ? params.weights[index] : 0.0f};
+  }
+}
+
+// A thread takes a token.
+__device__ __forceinline__ void address(const AddressParcels& params, int peer, Parcel& parcel) {
+  const Shape& shape = params.shape;
+  const int topk = shape.topk.value;
+  const int first_expert = shape.experts.first_of(peer);
+  const unsigned experts = shape.experts.first_of(peer + 1) - first_expert;
+  const Lines return_place = first_return_place(params, peer);
+  int* const counts = reinterpret_cast<int*>(parcel.routing());
+  if (!shape.is_token_major())
+    for (unsigned expert = threadIdx.x; expert < experts; expert += blockDim.x) counts[expert] = 0;
+
+  uint32_t entries = 0, rows = 0;
+  for (int token = threadIdx.x; token - static_cast<int>(threadIdx.x) < params.tokens; token += blockDim.x) {
+    Sent* const sent = params.handle.sent + token * topk;
+    unsigned theirs = 0;
+    if (token < params.tokens)
+      for (int k = 0; k < topk; ++k)
+        theirs |= unsigned{static_cast<unsigned>(sent[k].expert - first_expert) < experts} << k;
+    // Rows count in the high half, and entries in the low.
+    const Sums sums = sum_over_block((theirs != 0) << 16 | __popc(theirs));
+    const uint32_t row = rows + (sums.before >> 16);
+    uint32_t position = entries + (sums.before & 0xffff);
+    if (theirs) parcel.tokens(shape)[row] = token;
+    for (; theirs; theirs &= theirs - 1, ++position) {
+      Sent& each = sent[__ffs(theirs) - 1];
+      each.returns_at = return_place + position * shape.combine_row_size;
+      if (shape.is_token_major()) {
+        write_picks(params, peer, token, reinterpret_cast<Pick*>(parcel.routing()) + row * topk);
+      } else {
+        advance<Entry>(parcel.routing(), shape.entries_offset)[position] =
+            Entry::for_far(token, each.place, each.expert - first_expert, row);
+        atomicAdd(&counts[each.expert - first_expert], 1);
+      }
+    }
+    rows += sums.total >> 16;
+    entries += sums.total & 0xffff;
+  }
+  if (threadIdx.x == 0) parcel.entries = entries, parcel.rows = rows, parcel.return_place = return_place;
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
+    address_parcels(const __grid_constant__ AddressParcels params) {
+  ptx::follow_previous_kernel();
+  for (int far_index = blockIdx.x; far_index < params.network.far_peers; far_index += gridDim.x)
+    address(params, params.window.topology().far_peers[far_index], params.outbox[far_index]);
+}
+
+void launch_address_parcels(const Launcher& launcher, const AddressParcels& params) {
+  launcher.launch(address_parcels, Grid::of(std::min(params.network.far_peers, launcher.max_sms), kWarps),
+                  params);
+}
+
+void preload_address_parcels() { preload(address_parcels); }
+
+}  // namespace ll_ep::internode_ll

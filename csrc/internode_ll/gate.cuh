@@ -1,0 +1,119 @@
+// One block that does a phase's waiting ahead of its kernel, which then finds every peer ready or masked.
+// A buffer has gates if it has far peers, whose flags only NVSHMEM may read, or if it shrinks, since all
+// blocks of a receive must then agree on who is absent.
+#pragma once
+
+#include "internode_ll/handshake.cuh"
+
+namespace ll_ep::internode_ll {
+
+// A peer that is held up by a silent one must not be masked too. So in a buffer that shrinks, a waiting
+// rank sends pulses, and each pulse restarts its peers' clocks for it, up to a limit.
+constexpr int kPulsesPerTimeout = 4;
+constexpr int kMostTimeouts = 3;
+
+// Thread p watches peer p. `Link` is the network's, and is not called if no peer is far.
+template <typename Link>
+class Gatekeeper {
+ public:
+  __device__ __forceinline__ Gatekeeper(const Gate& params, Link link)
+      : params_(params),
+        window_(params.window),
+        network_{link, params.network.mailboxes},
+        kind_(params.phase <= Phase::kDispatchReceive ? kDispatch : kCombine),
+        sending_(params.phase == Phase::kDispatchSend || params.phase == Phase::kCombineSend),
+        peer_(threadIdx.x) {}
+
+  __device__ __forceinline__ void run() {
+    __shared__ bool arrived[kMaxRanks];
+    ptx::follow_previous_kernel();
+    epoch_ = sending_ ? epoch_of_send(window_.state().send_counters[kind_]) : *params_.epoch;
+    far_ = peer_ < window_.ranks && window_.topology().is_far(peer_);
+    const bool live = peer_ < window_.ranks && !is_masked(window_, kind_, peer_);
+    if (sending_ && peer_ == 0) *params_.epoch = epoch_;
+    if (sending_ && live && far_) network_.return_credits(peer_, window_.state().drained);
+
+    bool waiting = live;
+    for (bool first_look = true;; first_look = false) {
+      if (!sending_) look_for_near_calls(arrived);
+      if (waiting) {
+        waiting = !(sending_ ? has_credit() : far_ ? take_far_call() : arrived[peer_]);
+        if (!first_look && waiting && is_overdue()) {
+          mask_peer(window_, peer_, {Cause::kSilence, params_.phase, epoch_});
+          waiting = false;
+        }
+        if (!first_look && !waiting) params_.waited_ns.add(peer_, ptx::wall_clock_ns() - start_ns_);
+      }
+      if (!__syncthreads_or(waiting)) return;
+      if (first_look) start_waiting();
+      if (live && window_.writer_region) send_pulse_when_due();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool has_credit() const {
+    return far_ ? network_.has_credit(kind_, peer_, epoch_)
+                : protocol_of(window_).has_credit(kind_, peer_, epoch_);
+  }
+
+  __device__ __forceinline__ void look_for_near_calls(bool* arrived) const {
+#pragma unroll 1
+    for (int peer = warp_index(); peer < window_.ranks; peer += warps_per_block()) {
+      if (window_.topology().is_far(peer)) continue;
+      Header header;
+      const bool all =
+          __all_sync(kAllLanes, protocol_of(window_).has_arrived(kind_, peer, epoch_, lane_index(), header));
+      if (lane_index() == 0) arrived[peer] = all;
+    }
+    __syncthreads();
+  }
+
+  // Passes its header on to where the receive looks for a near peer's.
+  __device__ __forceinline__ bool take_far_call() const {
+    if (!network_.has_landed(kind_, peer_, epoch_)) return false;
+    const Label label = network_.label(kind_, peer_, epoch_);
+    protocol_of(window_).from(peer_, kind_).headers[slot_of(epoch_)] = label.header;
+    if (kind_ == kDispatch) params_.far_routes[peer_].return_place = label.return_place;
+    return true;
+  }
+
+  __device__ __forceinline__ void start_waiting() {
+    if (sending_ && warp_index() == 0) return_credits_to_near_peers(window_);
+    start_ns_ = heard_ns_ = pulsed_ns_ = ptx::wall_clock_ns();
+    if (peer_ < window_.ranks) pulse_ = ptx::load_relaxed(pulse_of(peer_));
+  }
+
+  __device__ __forceinline__ bool is_overdue() {
+    const uint64_t now = ptx::wall_clock_ns();
+    if (const uint64_t pulse = ptx::load_relaxed(pulse_of(peer_)); pulse != pulse_)
+      pulse_ = pulse, heard_ns_ = now;
+    return now - heard_ns_ >= window_.timeout_ns || (now - start_ns_) / kMostTimeouts >= window_.timeout_ns;
+  }
+
+  __device__ __forceinline__ void send_pulse_when_due() {
+    const uint64_t now = ptx::wall_clock_ns();
+    if (now - pulsed_ns_ < window_.timeout_ns / kPulsesPerTimeout) return;
+    pulsed_ns_ = now;
+    if (far_) {
+      network_.link.set(peer_, pulse_of(window_.rank), now);
+    } else {
+      protocol_of(window_).link.signal(peer_, pulse_of(window_.rank), now);
+    }
+  }
+
+  __device__ __forceinline__ uint64_t* pulse_of(int writer) const {
+    return &protocol_of(window_).from(writer, kDispatch).pulse;
+  }
+
+  const Gate& params_;
+  const Window& window_;
+  const NetworkProtocol<Link> network_;
+  const Kind kind_;
+  const bool sending_;
+  const int peer_;
+  bool far_;
+  Epoch epoch_;
+  uint64_t start_ns_ = 0, heard_ns_ = 0, pulsed_ns_ = 0, pulse_ = 0;
+};
+
+}  // namespace ll_ep::internode_ll

@@ -1,0 +1,82 @@
+// The protocol with far peers, as steps that never block. It compiles for the host too.
+// A Link has start_put(), set(), equals() and has_reached(). Nothing that it sends keeps its order, except
+// that a put adds to its counter after its own bytes have landed.
+#pragma once
+
+#include "internode_ll/protocol.h"
+
+namespace ll_ep::internode_ll {
+
+// Goes with every parcel, even an empty one.
+struct alignas(32) Label {
+  Words<uint64_t> header;
+  Lines return_place;  // Dispatch: where in our combine slot the peer is to put its rows.
+};
+
+// For one far peer and one kind.
+struct alignas(128) FarMailbox {
+  Label labels[kSlots];
+  uint64_t landed[kSlots];
+  Epoch credits[kSlots];
+
+  // This rank writes the rest.
+  Label outgoing[kSlots];
+  Epoch returned[kSlots];
+  uint64_t promised[kSlots];  // What the peer's `landed` will come to.
+  uint64_t bytes_sent;
+};
+
+// Each put of a call adds its number of lines to `landed`, and the label adds what is missing to this. So
+// it is reached when all have landed, in whatever order and however the parcel was cut.
+LL_EP_PORTABLE uint64_t total_after(Epoch epoch) { return epoch << 31; }
+
+template <typename Link>
+struct NetworkProtocol {
+  Link link;
+  FarMailbox* mailboxes;
+
+  LL_EP_PORTABLE FarMailbox& of(int peer, int kind) const { return mailboxes[mailbox_index(peer, kind)]; }
+
+  // The peer has drained the last call in this slot. So that call's puts have also left our staging.
+  LL_EP_PORTABLE bool has_credit(Kind kind, int peer, Epoch epoch) const {
+    return epoch <= kSlots || link.has_reached(&of(peer, kind).credits[slot_of(epoch)], epoch - kSlots);
+  }
+
+  // Each credit goes once: a repeat could land after the next one, and take it back.
+  LL_EP_PORTABLE void return_credits(int peer, const EpochPerSlot (&drained)[kKinds]) const {
+    for (int kind = 0; kind < kKinds; ++kind) {
+      for (int slot = 0; slot < kSlots; ++slot) {
+        Epoch& returned = of(peer, kind).returned[slot];
+        if (returned == drained[kind].word[slot]) continue;
+        returned = drained[kind].word[slot];
+        link.set(peer, &of(link.rank, kind).credits[slot], returned);
+      }
+    }
+  }
+
+  LL_EP_PORTABLE uint64_t* counter(Kind kind, Epoch epoch) const {
+    return &of(link.rank, kind).landed[slot_of(epoch)];
+  }
+
+  // Needs the credit.
+  LL_EP_PORTABLE void post_label(Kind kind, int peer, Epoch epoch, Header header, Lines return_place,
+                                 Lines parcel_size) const {
+    Label& outgoing = of(peer, kind).outgoing[slot_of(epoch)];
+    outgoing = {header_words(epoch, header), return_place};
+    uint64_t& promised = of(peer, kind).promised[slot_of(epoch)];
+    link.start_put(peer, &of(link.rank, kind).labels[slot_of(epoch)], &outgoing, counter(kind, epoch),
+                   total_after(epoch) - promised - parcel_size);
+    promised = total_after(epoch);
+  }
+
+  // The counter cannot pass this before our credit, so equality serves, and survives a wrap.
+  LL_EP_PORTABLE bool has_landed(Kind kind, int peer, Epoch epoch) const {
+    return link.equals(&of(peer, kind).landed[slot_of(epoch)], total_after(epoch));
+  }
+
+  LL_EP_PORTABLE const Label& label(Kind kind, int peer, Epoch epoch) const {
+    return of(peer, kind).labels[slot_of(epoch)];
+  }
+};
+
+}  // namespace ll_ep::internode_ll

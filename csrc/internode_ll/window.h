@@ -1,0 +1,54 @@
+// One rank's buffer, as its kernels see it. Every offset and size comes from ll_ep/layout.py.
+#pragma once
+
+#include "common/topology.h"
+#include "internode_ll/network_protocol.h"
+#include "internode_ll/report.h"
+
+namespace ll_ep::internode_ll {
+
+// Kernel parameters are fetched 64 bytes at a time, so the rarely used come last.
+struct Window {
+  char* base;
+  Mailbox* mailboxes;
+  int rank;
+  int ranks;
+  Lines inboxes;
+  Lines inbox_size;
+  Lines combine_slots;
+  Lines combine_slot_size;
+  Lines writer_region;  // Zero, unless each peer has a part of the combine slots to itself.
+  Report* report;
+  uint64_t timeout_ns;
+
+  // It lies before `base`, where zeroing the buffer spares it.
+  LL_EP_PORTABLE const Topology& topology() const { return reinterpret_cast<Topology*>(base)[-1]; }
+  LL_EP_PORTABLE LocalState& state() const { return *reinterpret_cast<LocalState*>(base); }
+  LL_EP_PORTABLE Lines inbox(int slot, int source) const {
+    return inboxes + (slot * ranks + source) * inbox_size;
+  }
+  LL_EP_PORTABLE Lines combine_slot(int slot) const { return combine_slots + slot * combine_slot_size; }
+
+  // Where in a combine slot a near `writer` returns a row: at its token and k, or in the writer's own
+  // region at its position among the rows that the writer was given.
+  LL_EP_PORTABLE Lines return_place(int writer, uint32_t choice, uint32_t position, Lines row_size) const {
+    return writer * writer_region + (writer_region ? position : choice) * row_size;
+  }
+};
+
+// The rest of the buffer of a rank that has far peers.
+struct NetworkWindow {
+  FarMailbox* mailboxes;
+  int far_peers;
+  int parts;  // The most blocks that pack for one peer.
+  Lines staging;
+  Lines stage_size;
+  Lines far_rows;  // Where in a combine slot far peers' rows start, if they have no regions.
+
+  // No stage moves from call to call, so one peer's credit frees it.
+  LL_EP_PORTABLE Lines stage(Kind kind, int slot, int far_index, int part) const {
+    return staging + (((kind * kSlots + slot) * far_peers + far_index) * parts + part) * stage_size;
+  }
+};
+
+}  // namespace ll_ep::internode_ll

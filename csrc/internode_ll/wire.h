@@ -1,0 +1,133 @@
+// What a call's payload and its handle hold.
+#pragma once
+
+#include "common/experts.h"
+#include "common/formats.h"
+#include "common/row_split.h"
+#include "internode_ll/protocol.h"
+
+namespace ll_ep::internode_ll {
+
+// Asks a rank to give a token to one of its experts.
+struct alignas(8) Entry {
+  uint32_t token_and_place;
+  uint32_t expert_and_row;
+
+  // `place` counts among the sender's tokens for that expert.
+  LL_EP_PORTABLE static Entry for_near(uint32_t token, uint32_t place, uint32_t local_expert, uint32_t k,
+                                       uint32_t topk) {
+    return {token << 16 | place, local_expert << 20 | topk << 8 | k};
+  }
+  LL_EP_PORTABLE static Entry for_far(uint32_t token, uint32_t place, uint32_t local_expert, uint32_t row) {
+    return {token << 16 | place, local_expert << 20 | kPacked | row};
+  }
+  LL_EP_PORTABLE uint32_t token() const { return token_and_place >> 16; }
+  LL_EP_PORTABLE uint32_t place() const { return token_and_place & 0xffff; }
+  LL_EP_PORTABLE uint32_t local_expert() const { return expert_and_row >> 20; }
+  LL_EP_PORTABLE uint32_t row() const { return expert_and_row & kPacked ? expert_and_row & 0xffff : token(); }
+  // Its index in a near sender's ids.
+  LL_EP_PORTABLE uint32_t choice() const {
+    return token() * (expert_and_row >> 8 & 0xff) + (expert_and_row & 0xff);
+  }
+
+ private:
+  static constexpr uint32_t kPacked = 1 << 16;
+};
+
+// One of a token's top-k choices, as a rank sees it: -1 and zero unless the expert is its own.
+struct alignas(8) Pick {
+  int16_t expert;
+  uint16_t token;
+  float weight;
+};
+
+// An inbox holds a count per local expert, then entries, then one row per token of the sender.
+// In the token-major layout, a Pick per token and k stands in place of the counts and entries.
+// A far sender packs it: only the tokens that are wanted, with their rows right after the routing.
+struct Shape {
+  uint64_t signature;
+  Format format;
+  int hidden;
+  Divisor topk;
+  ExpertMap experts;
+  Lines entries_offset;
+  Lines rows_offset;
+  Lines row_size;
+  Lines combine_row_size;
+  uint32_t scales_offset;
+  uint32_t scale_words;
+  uint32_t value_bytes;
+  uint32_t local_experts;
+  uint32_t expert_rows;
+  uint32_t max_routes;
+
+  LL_EP_PORTABLE bool is_token_major() const { return format >= Format::kTokensBf16; }
+
+  LL_EP_PORTABLE Lines packed_rows_offset(uint32_t entries) const {
+    static_assert(sizeof(Entry) == sizeof(Pick));
+    return entries_offset +
+           ceil_div(entries * (is_token_major() ? topk.value : 1), kLineBytes / sizeof(Entry));
+  }
+
+  // Rows of 8-bit values are only 8-byte aligned where hidden is an odd multiple of 8.
+  bool has_wide_rows() const { return value_bytes % sizeof(uint4) == 0; }
+  RowSplit split_values() const {
+    return RowSplit(value_bytes / (has_wide_rows() ? sizeof(uint4) : sizeof(uint2)));
+  }
+};
+
+// What became of one of this rank's ids.
+struct alignas(8) Sent {
+  int16_t expert;  // Whose row comes back for it, or -1.
+  uint16_t place;  // As in its Entry.
+  Lines returns_at;
+};
+
+// Where one row of the experts' output goes back to.
+struct alignas(16) Route {
+  uint32_t local_expert;
+  uint32_t expert_row;
+  uint32_t rank;
+  Lines returns_at;
+};
+
+// Which routes lead to one far peer, and where their rows go.
+struct FarRoutes {
+  uint32_t first;
+  uint32_t count;
+  Lines return_place;
+};
+
+// What a dispatch leaves on the device for its hook and for combine.
+struct Handle {
+  Epoch* epoch;
+  uint32_t* route_count;
+  Sent* sent;       // [tokens, topk]
+  int64_t* ranges;  // DeepEP's layout_range.
+  int* sources;     // DeepEP's src_info.
+  Route* routes;
+  FarRoutes* far_routes;  // By rank. Null if no peer is far.
+};
+
+// A dispatch's parcel for one far peer. Its routing, and then the token of each row, follow at once.
+struct alignas(kLineBytes) Parcel {
+  uint32_t entries;
+  uint32_t rows;
+  Lines return_place;
+
+  LL_EP_PORTABLE char* routing() { return reinterpret_cast<char*>(this + 1); }
+  LL_EP_PORTABLE uint16_t* tokens(const Shape& shape) {
+    return advance<uint16_t>(routing(), shape.rows_offset);
+  }
+};
+
+struct Outbox {
+  char* base;
+  Lines parcel_size;
+
+  LL_EP_PORTABLE Parcel& operator[](int far_index) const {
+    return *advance<Parcel>(base, far_index * parcel_size);
+  }
+};
+
+}  // namespace ll_ep::internode_ll

@@ -1,0 +1,20 @@
+"""Calls to the CUDA driver."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cuda.bindings import driver
+
+
+class DriverError(RuntimeError):
+    def __init__(self, function: str, status: Any) -> None:
+        super().__init__(f"{function} failed with {status.name}")
+        self.status = status
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DriverError(function.__name__, status)
+    return results[0] if results else None

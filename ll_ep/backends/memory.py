@@ -1,0 +1,49 @@
+"""Chooses the kind of memory from the topology, alike on every rank."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+from ..rendezvous import Rendezvous
+from .base import Settings
+from .nvshmem.heap import HeapMemory
+from .nvshmem.installation import has_network, what_is_missing
+from .peer_memory import PeerMemory
+from .region import Region, SizeFor, Unreachable
+
+logger = logging.getLogger("ll_ep")
+
+
+def machine_identity() -> str:
+    """Equal for processes that can pass each other file descriptors over an abstract socket."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+
+
+def open_memory(rendezvous: Rendezvous, settings: Settings, size_for: SizeFor, host_bytes: int) -> Region:
+    links, device, ranks = settings.links, settings.device.index, rendezvous.ranks
+    machines = rendezvous.gather(machine_identity())
+    elsewhere = [rank for rank, machine in enumerate(machines) if machine != machines[0]]
+    node_size = (links.ranks_per_node or ranks) if links.nvlink else 1
+    if node_size >= ranks and (links.fabric or not elsewhere):
+        try:
+            return PeerMemory(
+                rendezvous, device, size_for([True] * ranks), host_bytes, fabric=bool(elsewhere)
+            )
+        except Unreachable as reason:
+            if not elsewhere:
+                raise
+            logger.info("ll_ep finds no NVLink among all the nodes: %s", reason)
+
+    ours = what_is_missing()
+    if not ours and (elsewhere or not links.nvlink) and not has_network():
+        ours = "it has no RDMA device"
+    for rank, obstacle in enumerate(rendezvous.gather(ours)):
+        if obstacle:
+            apart = elsewhere[0] if elsewhere else node_size
+            raise Unreachable(
+                f"rank 0 and rank {apart} are on different nodes, "
+                f"and rank {rank} cannot use NVSHMEM: {obstacle}"
+            )
+    return HeapMemory(rendezvous, settings, node_size, size_for, host_bytes)

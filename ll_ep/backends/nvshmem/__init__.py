@@ -1,0 +1,1 @@
+"""NVSHMEM, which carries the traffic between nodes."""

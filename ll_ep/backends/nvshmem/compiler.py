@@ -1,0 +1,75 @@
+"""Builds the kernels that call NVSHMEM. Its device calls are inline code that must match the installed
+library, so these few are compiled where they run, and cached. That needs no GPU and no nvcc."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvjitlink, nvrtc
+
+from .installation import find_installation
+
+PACKAGE = Path(__file__).parents[2]
+# A wheel has the sources inside the package, and a checkout beside it.
+SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
+
+
+def cubin_of(source: str, architecture: str) -> bytes:
+    """`source` is a path within csrc, and `architecture` is such as "sm_90"."""
+    installation = find_installation()
+    key = hashlib.sha256(f"{source} {architecture} {nvrtc.nvrtcVersion()}".encode())
+    for path in [installation.device_library, *sorted(SOURCES.glob("*/*"))]:
+        key.update(path.read_bytes())
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ll_ep")
+    cached = Path(os.environ.get("LL_EP_CACHE") or folder, f"{key.hexdigest()}.cubin")
+    if not cached.exists():
+        cubin = _link(_compile(source, architecture), architecture)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as partial:
+            partial.write(cubin)
+        os.replace(partial.name, cached)  # Other ranks may be doing the same.
+    return cached.read_bytes()
+
+
+def _compile(source: str, architecture: str) -> bytes:
+    includes = [f"-I{folder}" for folder in (SOURCES, *find_installation().includes)]
+    flags = ["-std=c++17", "-rdc=true", "-default-device", f"-arch={architecture}", *includes]
+    _, program = nvrtc.nvrtcCreateProgram((SOURCES / source).read_bytes(), source.encode(), 0, [], [])
+
+    def fetch(get_size: Any, get: Any) -> bytes:
+        content = bytearray(get_size(program)[1])
+        get(program, content)
+        return bytes(content)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+            raise RuntimeError(f"NVRTC cannot compile {source} with {includes}: {log}")
+        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _link(compiled: bytes, architecture: str) -> bytes:
+    library = find_installation().device_library
+    linker = nvjitlink.create(1, [f"-arch={architecture}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.CUBIN, compiled, len(compiled), "ll_ep")
+        nvjitlink.add_file(linker, nvjitlink.InputType.LIBRARY, str(library))
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        return bytes(cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise RuntimeError(
+            f"nvJitLink cannot link {library} ({error}): {log.decode(errors='replace')}"
+        ) from None
+    finally:
+        nvjitlink.destroy(linker)

@@ -1,0 +1,103 @@
+"""GPU memory of one size on every rank, which the ranks' kernels write to each other."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from cuda.bindings import driver
+
+from ..shape import MAX_RANKS
+from .driver import call
+
+if TYPE_CHECKING:
+    from .nvshmem.world import Network
+
+# Of struct Topology in csrc/common, which lies just before `local`.
+TOPOLOGY_BYTES = 3 * 4 * MAX_RANKS
+STRIDE_BYTES = 1 << 16
+
+# The bytes that a rank needs, given which ranks are near it.
+SizeFor = Callable[[list[bool]], int]
+
+
+class Unreachable(Exception):
+    """The ranks' GPUs have no such way to each other. Every rank raises it."""
+
+
+class Region:
+    """Zeroed memory at `local`, and a zeroed page at `host` that the GPU maps.
+
+    `near` has the address here of each rank's `local`, or None for a far rank, which only `network` reaches.
+    `nodes` has, for each rank, the first rank that is near it.
+    """
+
+    local: int
+    near: list[int | None]
+    nodes: list[int]
+    nbytes: int
+    network: Network | None = None
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._owned = ExitStack()
+        self._context: Any = None
+
+    @property
+    def far_peers(self) -> list[int]:
+        return [rank for rank, address in enumerate(self.near) if address is None]
+
+    def tensor(self, nbytes: int) -> torch.Tensor:
+        """The first bytes at `local`. The tensor does not keep them alive."""
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (self.local, False), "version": 2}
+        with torch.inference_mode(False):
+            return torch.as_tensor(
+                SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{self._device}"
+            )
+
+    def zero(self, nbytes: int) -> None:
+        with self.current():
+            call(driver.cuMemsetD8, self.local, 0, nbytes)
+            call(driver.cuStreamSynchronize, 0)
+        ctypes.memset(self.host, 0, self._host_bytes)
+
+    def close(self) -> None:
+        if self._context is not None:
+            with self.current(), self._owned:
+                call(driver.cuCtxSynchronize)
+            self._context = None
+            call(driver.cuDevicePrimaryCtxRelease, self._device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        if self._context is None:
+            call(driver.cuInit, 0)
+            self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)
+        call(driver.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            call(driver.cuCtxPopCurrent)
+
+    def _start(self, host_bytes: int) -> None:
+        """The last step of set-up, once the memory is in place."""
+        offsets = [0 if address is None else (address - self.local) // STRIDE_BYTES for address in self.near]
+        pes = [-1] * len(self.near)
+        if self.network is not None:
+            pes = [
+                pe if address is None else -1 for pe, address in zip(self.network.pes, self.near, strict=True)
+            ]
+        topology = array("i")
+        for column in (offsets, pes, self.far_peers):
+            topology.extend(column + [0] * (MAX_RANKS - len(column)))
+        with self.current():
+            self._host_bytes = host_bytes
+            self.host = int(call(driver.cuMemHostAlloc, host_bytes, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+            self._owned.callback(call, driver.cuMemFreeHost, self.host)
+            call(driver.cuMemcpyHtoD, self.local - TOPOLOGY_BYTES, topology.buffer_info()[0], TOPOLOGY_BYTES)
+        self.zero(self.nbytes - TOPOLOGY_BYTES)
