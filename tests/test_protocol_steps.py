@@ -35,22 +35,32 @@ def test_each_step_alone(tmp_path):
     assert subprocess.run([build("protocol_steps.cpp", tmp_path)]).returncode == 0
 
 
-@pytest.mark.parametrize("ranks", ["2", "3"])
+# A letter per rank names its node.
+@pytest.mark.parametrize("nodes", ["aa", "ab", "aaa", "aab", "abc"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_no_interleaving_goes_wrong(explore, name, ranks):
-    assert explore(PROGRAMS[name], ranks).startswith("safe in")
+def test_no_interleaving_goes_wrong(explore, name, nodes):
+    assert explore(PROGRAMS[name], nodes).startswith("safe in")
+
+
+OVERWRITTEN, STALE = "an unread payload was overwritten", "a stale payload was read"
+REUSED = "a source was reused while in flight"
 
 
 @pytest.mark.parametrize(
-    ("fault", "violation"),
+    ("fault", "nodes", "violations"),
     [
-        ("no-credit", "an unread payload was overwritten"),
-        ("flag-before-payload", "a stale payload was read"),
-        ("one-slot", "an unread payload was overwritten"),
-        ("host-chosen-slot", "an unread payload was overwritten"),
-        ("clear-other-half", "deadlock"),
-        ("no-credit-returned-while-waiting", "deadlock"),
+        ("no-credit", "aa", [OVERWRITTEN]),
+        ("no-credit", "ab", [OVERWRITTEN, REUSED]),
+        *(("flag-before-payload", nodes, [STALE]) for nodes in ("aa", "ab")),
+        *(("one-slot", nodes, [OVERWRITTEN]) for nodes in ("aa", "ab")),
+        *(("host-chosen-slot", nodes, [OVERWRITTEN]) for nodes in ("aa", "ab")),
+        *(("clear-other-half", nodes, ["deadlock"]) for nodes in ("aa", "ab")),
+        ("no-credit-returned-while-waiting", "aa", ["deadlock"]),
+        ("credit-returned-to-the-awaited-only", "aaa", ["deadlock"]),
+        ("repeated-credits", "ab", ["deadlock"]),
+        ("one-stage", "ab", [REUSED]),
+        ("rounds-do-not-wait", "ab", [REUSED]),
     ],
 )
-def test_the_checker_finds_a_seeded_fault(explore, fault, violation):
-    assert explore(PROGRAMS["two dispatches, never combined"], "2", fault).strip() == violation
+def test_the_checker_finds_a_seeded_fault(explore, fault, nodes, violations):
+    assert explore(PROGRAMS["two dispatches, never combined"], nodes, fault).strip() in violations

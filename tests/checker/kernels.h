@@ -1,23 +1,21 @@
-// Ranks that take the steps of protocol.h in the order of handshake.cuh, one step at a time.
+// Ranks that take the steps of protocol.h and network_protocol.h in the kernels' order, one at a time.
 #pragma once
 
-#include <stdexcept>
 #include <string>
 
-#include "world.h"
+#include "network.h"
 
 namespace checker {
 
-struct Violation : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 // A program has a letter per kernel: D and C send, d and c receive the older pending call, and e receives
-// the newer pending dispatch.
+// the newer pending dispatch. Where there are far peers, G and H are the sends' gates, and S and T ship.
 struct Scenario {
   std::string program;
-  int ranks;
+  std::string nodes;  // A character per rank.
   std::string fault;
+
+  int ranks() const { return nodes.size(); }
+  bool has_far_peers() const { return nodes.find_first_not_of(nodes[0]) != std::string::npos; }
 };
 
 enum Stage : uint8_t { kStart, kPollCredit, kReturnCredits, kAwaitCredit, kWrite, kStamp, kDone };
@@ -25,8 +23,7 @@ enum Stage : uint8_t { kStart, kPollCredit, kReturnCredits, kAwaitCredit, kWrite
 struct Block {
   Stage stage;
   uint8_t epoch;
-  uint8_t peer;     // That a receive has got to.
-  uint8_t missing;  // A bit for each peer whose credit a send lacked.
+  uint8_t peer;  // That it has got to.
 };
 
 struct Rank {
@@ -42,6 +39,7 @@ struct State {
   Rank ranks[kRanks];
   uint8_t unread[kRanks * kRanks * kKinds * kCells];
   World world;
+  Network network;
 };
 
 class Kernel {
@@ -54,12 +52,15 @@ class Kernel {
         me_(state.ranks[rank]),
         thread_(me_.blocks[block]),
         letter_(scenario.program[me_.kernel]),
-        kind_(letter_ == 'C' || letter_ == 'c' ? kCombine : kDispatch),
-        protocol_{{rank, block, &state.world}, addresses} {}
+        kind_(std::strchr("CcHT", letter_) ? kCombine : kDispatch),
+        protocol_{{rank, block, &state.world}, addresses},
+        far_{{rank, &state.network}, state.network.mailboxes[rank]} {}
 
   // False if the block has nothing to do, or has to wait.
   bool step() {
     if (!letter_) return false;
+    if (letter_ == 'G' || letter_ == 'H') return block_ == 0 && gate();
+    if (letter_ == 'S' || letter_ == 'T') return block_ == 0 && ship();
     if (letter_ != 'D' && letter_ != 'C') return block_ == 0 && receive();
     if (block_ >= blocks(rank_, me_.sends[kind_] + 1) || !send()) return false;
     const int count = blocks(rank_, me_.sends[kind_] + 1);
@@ -71,6 +72,12 @@ class Kernel {
     return true;
   }
 
+  // A send with no near peer touches only its rank's own state, so its order among other steps is moot.
+  bool is_private() const {
+    return (letter_ == 'D' || letter_ == 'C') &&
+           std::count(scenario_.nodes.begin(), scenario_.nodes.end(), scenario_.nodes[rank_]) == 1;
+  }
+
  private:
   bool send() {
     const Epoch epoch = thread_.epoch;
@@ -79,24 +86,14 @@ class Kernel {
         thread_.epoch = epoch_of_send(me_.send_counters[kind_]);
         if (thread_.epoch != me_.sends[kind_] + 1) throw Violation("a block read the wrong epoch");
         if (has_fault("clear-other-half") && block_ == 0) clear_other_half();
-        return enter(kPollCredit);
+        return poll_from(0, false);
       case kPollCredit:
-        thread_.missing = has_fault("no-credit") ? 0 : peers_without_credit();
-        if (!thread_.missing) return enter(kWrite);
-        return enter(has_fault("no-credit-returned-while-waiting") ? kAwaitCredit : kReturnCredits);
       case kReturnCredits:
-        if (!state_.world.can_release(rank_, block_)) return false;
-        for_each_peer([&](int peer) {
-          if (thread_.missing >> peer & 1) return_credits(peer);
-        });
-        return enter(kAwaitCredit);
       case kAwaitCredit:
-        if (peers_without_credit() & thread_.missing) return false;
-        thread_.missing = 0;
-        return enter(kWrite);
+        return gather_credits(false);
       case kWrite:
         me_.send_counters[kind_] += share_of_counter(block_, blocks(rank_, epoch));
-        for_each_peer([&](int peer) {
+        for_each_near_peer([&](int peer) {
           state_.world.post(payload(peer, rank_, epoch, block_), epoch, block_);
           if (block_ == 0)
             protocol_.post_header(kind_, peer, epoch, {1, uint32_t(epoch), blocks(rank_, epoch)});
@@ -104,7 +101,7 @@ class Kernel {
         return enter(kStamp);
       case kStamp:
         if (!has_fault("flag-before-payload") && !state_.world.can_release(rank_, block_)) return false;
-        for_each_peer([&](int peer) {
+        for_each_near_peer([&](int peer) {
           protocol_.post_stamp(kind_, peer, epoch, block_);
           if (block_ != 0) return;
           protocol_.refresh_stamp(kind_, peer, epoch, blocks(rank_, epoch));
@@ -116,6 +113,77 @@ class Kernel {
     }
   }
 
+  // A peer at a time, since a block need not see them all at once.
+  bool gather_credits(bool far_too) {
+    const int peer = thread_.peer;
+    if (thread_.stage == kReturnCredits) {
+      if (!state_.world.can_release(rank_, block_)) return false;
+      for_each_near_peer([&](int each) {
+        if (each == peer || !has_fault("credit-returned-to-the-awaited-only")) return_credits(each);
+      });
+      return enter(kAwaitCredit);
+    }
+    if (has_fault("no-credit") || (is_far(peer) ? far_.has_credit(kind_, peer, thread_.epoch)
+                                                : protocol_.has_credit(kind_, peer, thread_.epoch)))
+      return poll_from(peer + 1, far_too);
+    if (thread_.stage == kAwaitCredit) return false;
+    return enter(has_fault("no-credit-returned-while-waiting") ? kAwaitCredit : kReturnCredits);
+  }
+
+  bool poll_from(int peer, bool far_too) {
+    while (peer < scenario_.ranks() && (peer == rank_ || (is_far(peer) && !far_too))) ++peer;
+    thread_.peer = peer;
+    return enter(peer < scenario_.ranks() ? kPollCredit : kWrite);
+  }
+
+  bool gate() {
+    if (thread_.stage == kStart) {
+      thread_.epoch = epoch_of_send(me_.send_counters[kind_]);
+      for_each_far_peer([&](int peer) {
+        if (has_fault("repeated-credits")) std::fill_n(far_.of(peer, kind_).returned, kSlots, 0);
+        with_drained([&](const auto& drained) { far_.return_credits(peer, drained); });
+      });
+      return poll_from(0, true);
+    }
+    if (!gather_credits(true)) return false;
+    if (thread_.stage == kWrite) end();
+    return true;
+  }
+
+  // A parcel of two lines has two parts, or on every other such call, one part that goes in two rounds.
+  bool ship() {
+    const Epoch epoch = me_.sends[kind_] + (kind_ == kCombine);
+    const int lines = blocks(rank_, epoch);
+    const bool in_rounds = lines > 1 && epoch % 4 == 3;
+    const bool last_round = !in_rounds || thread_.stage != kStart;
+    const auto stage = [&](int peer, int line) {
+      const int slot = has_fault("one-stage") ? 0 : slot_of(epoch);
+      return Place{uint8_t(peer), uint8_t(rank_), uint8_t(kind_),
+                   uint8_t(slot * kBlocks + (in_rounds ? 0 : line))}
+          .key();
+    };
+    bool blocked = false;
+    if (in_rounds && last_round && !has_fault("rounds-do-not-wait"))
+      for_each_far_peer(
+          [&](int peer) { blocked |= state_.network.is_reading(Message::kPayload, rank_, stage(peer, 0)); });
+    if (blocked) return false;
+
+    for_each_far_peer([&](int peer) {
+      for (int line = in_rounds && last_round; line < (last_round ? lines : 1); ++line) {
+        state_.network.require_free(Message::kPayload, rank_, stage(peer, line));
+        state_.network.stages[stage(peer, line)] = code_of(epoch);
+        const bool apart = has_fault("flag-before-payload");
+        far_.link.post(Message::kPayload, peer, far_.counter(kind_, epoch), !apart, stage(peer, line), 0,
+                       payload(peer, rank_, epoch, line));
+        if (apart) far_.link.post(Message::kSignalAlone, peer, far_.counter(kind_, epoch), 1);
+      }
+      if (last_round) far_.post_label(kind_, peer, epoch, {1, uint32_t(epoch)}, 0, lines);
+    });
+    if (!last_round) return enter(kWrite);
+    end();
+    return true;
+  }
+
   // A peer at a time: its call is seen to have arrived in one step, and read in a later one.
   bool receive() {
     uint8_t* const pending = me_.pending[kind_];
@@ -123,7 +191,10 @@ class Kernel {
     const int peer = thread_.peer + (thread_.peer == rank_);
     if (thread_.stage == kStart) {
       Header header;
-      if (!protocol_.has_arrived(kind_, peer, epoch, 0, header)) return false;
+      if (!(is_far(peer) ? far_.has_landed(kind_, peer, epoch)
+                         : protocol_.has_arrived(kind_, peer, epoch, 0, header)))
+        return false;
+      if (is_far(peer)) header.detail = far_.label(kind_, peer, epoch).header.word[1];
       if (header.detail != epoch) throw Violation("a stale header was read");
       return enter(kDone);
     }
@@ -133,19 +204,12 @@ class Kernel {
       state_.unread[place.key()] = false;
     }
     thread_.peer = peer + 1;
-    if (thread_.peer + (thread_.peer == rank_) < scenario_.ranks) return enter(kStart);
+    if (thread_.peer + (thread_.peer == rank_) < scenario_.ranks()) return enter(kStart);
     me_.drained[kind_][slot_of(epoch)] = epoch;
     if (letter_ != 'e') pending[0] = pending[1];
     pending[1] = 0;
     end();
     return true;
-  }
-
-  // In one step, as a warp's one load does for up to 32 peers.
-  int peers_without_credit() const {
-    int missing = 0;
-    for_each_peer([&](int peer) { missing |= !protocol_.has_credit(kind_, peer, thread_.epoch) << peer; });
-    return missing;
   }
 
   Place payload(int owner, int writer, Epoch epoch, int block) const {
@@ -158,22 +222,36 @@ class Kernel {
 
   // DeepEP's way to make flags reusable.
   void clear_other_half() {
-    for_each_peer([&](int peer) {
+    for_each_far_peer([&](int peer) { far_.of(peer, kind_).landed[1 - slot_of(thread_.epoch)] = 0; });
+    for_each_near_peer([&](int peer) {
       for (const uint64_t& word : protocol_.from(peer, kind_).headers[1 - slot_of(thread_.epoch)].word)
         state_.world.memory[Link::locate(rank_, &word).key()] = 0;
     });
   }
 
   void return_credits(int peer) {
+    with_drained([&](const auto& drained) { protocol_.return_credits(peer, drained); });
+  }
+
+  template <typename Use>
+  void with_drained(Use use) const {
     EpochPerSlot drained[kKinds];
     for (int kind = 0; kind < kKinds; ++kind) std::copy_n(me_.drained[kind], kSlots, drained[kind].word);
-    protocol_.return_credits(peer, drained);
+    use(drained);
+  }
+
+  bool is_far(int peer) const { return scenario_.nodes[peer] != scenario_.nodes[rank_]; }
+
+  template <typename Visit>
+  void for_each_near_peer(Visit visit) const {
+    for (int peer = 0; peer < scenario_.ranks(); ++peer)
+      if (peer != rank_ && !is_far(peer)) visit(peer);
   }
 
   template <typename Visit>
-  void for_each_peer(Visit visit) const {
-    for (int peer = 0; peer < scenario_.ranks; ++peer)
-      if (peer != rank_) visit(peer);
+  void for_each_far_peer(Visit visit) const {
+    for (int peer = 0; peer < scenario_.ranks(); ++peer)
+      if (is_far(peer)) visit(peer);
   }
 
   bool enter(Stage stage) {
@@ -199,6 +277,7 @@ class Kernel {
   const char letter_;
   const Kind kind_;
   const Protocol<Link> protocol_;
+  const NetworkProtocol<FarLink> far_;
 };
 
 }  // namespace checker
