@@ -84,6 +84,7 @@ def test_what_cannot_work_is_refused(model, flags, remedy):
 
 
 def test_a_missing_seam_stops_only_the_flag(model, monkeypatch):
+    configure(model)  # vLLM itself imports that name on the way.
     monkeypatch.delattr(all2all_utils, "maybe_make_prepare_finalize")
     with pytest.raises(ValueError, match=r"install vLLM 0\.35"):
         configure(model, *FLAG)
