@@ -32,7 +32,7 @@ memcheck: $(INSTALLED)
 		--error-exitcode 1 $(PYTHON) -m pytest tests/test_in_turns.py $(ARGS)
 
 bench: $(INSTALLED)
-	$(PYTHON) benchmarks/latency.py $(ARGS)
+	$(PYTHON) -m ll_ep bench --experts 32 $(ARGS)
 	$(PYTHON) -m benchmarks.overlap
 
 lint: $(INSTALLED)

@@ -1,16 +1,34 @@
-"""The `ll-ep` command."""
+"""The `ll-ep` command. Each subcommand has a function that adds its options, and one that carries it out."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import sys
-from collections.abc import Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
+from .backends.base import BACKEND_NAMES
 from .deep_ep_alias import deep_ep_in, install_as_deep_ep
+from .shape import MAX_RANKS, within
+from .tools.bench import run_bench
+from .tools.bench.contenders import BUILT_IN
+from .tools.bench.job import Job
+from .tools.doctor import Options, run_doctor
+from .tools.models import PRESETS, Model, find_model
+from .tools.size import run_size
+from .tools.world import launched_world, run_on_ranks
+
+DEFAULT = " (default: %(default)s)"
 
 
 def positive(text: str) -> int:
@@ -19,7 +37,83 @@ def positive(text: str) -> int:
     return number
 
 
-def run_program(parser: argparse.ArgumentParser, is_module: bool, command: list[str]) -> NoReturn:
+def seconds(text: str) -> float:
+    if not 0 < (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be positive and finite, not {number}")
+    return number
+
+
+def output_file(text: str) -> Path:
+    if (path := Path(text)).is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} must be a file in a folder that exists")
+    return path
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
+
+
+def add_world(parser: ArgumentParser, least_ranks: int) -> None:
+    add_device(parser)
+    ranks_help = f"processes to start, without torchrun (default: one per GPU, and at least {least_ranks})"
+    parser.add_argument("--ranks", type=positive, help=ranks_help)
+    parser.add_argument("--ranks-per-node", type=positive, help="take each run of this many ranks for a node")
+    parser.set_defaults(least_ranks=least_ranks)
+
+
+def ranks_of(options: Namespace) -> int:
+    if (world := launched_world()) and options.ranks not in (None, world.ranks):
+        raise ValueError(f"--ranks is {options.ranks}, but the launcher started {world.ranks}: leave it out")
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    ranks = world.ranks if world else options.ranks or max(gpus, options.least_ranks)
+    within("--ranks-per-node", options.ranks_per_node or 1, 1, MAX_RANKS, "pass fewer")
+    return within("the number of ranks", ranks, 1, MAX_RANKS, "start fewer")
+
+
+def add_model(parser: ArgumentParser) -> None:
+    model_help = f"a config.json, its folder, a model on the hub, or one of {', '.join(PRESETS)}"
+    parser.add_argument("--model", default="deepseek-v3", help=model_help + DEFAULT)
+    for name in Model._fields:
+        parser.add_argument(f"--{name}", type=positive, help="in place of the model's")
+
+
+def model_of(options: Namespace) -> Model:
+    given = {name: value for name in Model._fields if (value := getattr(options, name))}
+    model = find_model(options.model)._replace(**given)
+    within("top-k", model.topk, 1, model.experts, "pass a smaller --topk, or more --experts")
+    return model
+
+
+def add_demo(parser: ArgumentParser) -> None:
+    """decode with a model's experts spread over local ranks, and check it against the whole model"""
+    parser.add_argument(
+        "--model", help="a transformers MoE model on the hub or in a folder (default: a small one)"
+    )
+    parser.add_argument("--prompt", help="what --model is asked")
+    parser.add_argument("--ranks", type=positive, default=2, help="processes" + DEFAULT)
+    parser.add_argument("--tokens", type=positive, default=32, help="tokens to generate" + DEFAULT)
+    add_device(parser)
+
+
+def demo(parser: ArgumentParser, options: Namespace) -> int:
+    if options.prompt is not None and not options.model:
+        parser.error("--prompt needs --model: the default model is random and has no tokenizer")
+    if find_spec("transformers") is None:
+        parser.error("it needs transformers: install ll_ep with the extra [demo]")
+    from .demo import run_demo
+
+    return run_demo(options.model, options.prompt, options.ranks, options.tokens, options.device)
+
+
+def add_run(parser: ArgumentParser) -> None:
+    """run a Python program so that its `import deep_ep` gives ll_ep"""
+    parser.usage = "%(prog)s [-m] program ..."
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="a script or module, and its arguments")
+
+
+def run(parser: ArgumentParser, options: Namespace) -> NoReturn:
+    is_module, command = options.is_module, options.program
     if not command:
         parser.error("name a script, or a module after -m")
     program = Path(command[0])
@@ -36,30 +130,98 @@ def run_program(parser: argparse.ArgumentParser, is_module: bool, command: list[
     os.execv(sys.executable, [sys.executable, *(["-m"] if is_module else []), *command])
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ll-ep", description="Expert-parallel dispatch and combine.")
-    commands = parser.add_subparsers(required=True, dest="command")
-    summary = "decode with a model's experts spread over local ranks, and check it against the whole model"
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument(
-        "--model", help="a transformers MoE model on the hub or in a folder (default: a small one)"
+def add_doctor(parser: ArgumentParser) -> None:
+    """check the installation, the hardware, and a round trip between every pair of ranks"""
+    add_world(parser, least_ranks=2)
+    parser.add_argument("--timeout", type=seconds, default=60, help="seconds to wait for a rank" + DEFAULT)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def doctor(parser: ArgumentParser, options: Namespace) -> int:
+    with refusals_of(parser):
+        ranks = ranks_of(options)
+    chosen = Options(options.device, options.ranks_per_node, options.timeout, options.json)
+    return run_on_ranks(partial(run_doctor, chosen), ranks)
+
+
+def add_bench(parser: ArgumentParser) -> None:
+    """time dispatch and combine beside other ways of moving tokens, and check every result"""
+    add = parser.add_argument
+    names = f"any of {', '.join(BUILT_IN)} (default: all), and modules with DeepEP's Buffer"
+    add("contenders", nargs="*", default=list(BUILT_IN), help=f"{names}. Speeds are relative to the first")
+    add_model(parser)
+    add_world(parser, least_ranks=1)
+    add("--tokens", type=positive, nargs="+", default=[1, 8, 32, 128], help="per rank" + DEFAULT)
+    add("--cap", type=positive, help="the buffer's most tokens per rank (default: the most --tokens)")
+    add(
+        "--routing",
+        choices=["uniform", "skewed"],
+        default="uniform",
+        help="skewed follows Zipf's law" + DEFAULT,
     )
-    demo.add_argument("--prompt", help="what --model is asked")
-    demo.add_argument("--ranks", type=positive, default=2, help="processes (default: %(default)s)")
-    demo.add_argument("--tokens", type=positive, default=32, help="tokens to generate (default: %(default)s)")
-    demo.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
-    summary = "run a Python program so that its `import deep_ep` gives ll_ep"
-    run = commands.add_parser("run", help=summary, description=summary, usage="%(prog)s [-m] program ...")
-    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help="a script or module, and its arguments")
+    add("--format", choices=["fp8", "bf16"], default="fp8", help="of an expert-major dispatch" + DEFAULT)
+    add("--hooks", action="store_true", help="time each send and each receive hook apart")
+    add("--seconds", type=seconds, default=0.3, help="the least time for each measurement" + DEFAULT)
+    add("--backend", choices=BACKEND_NAMES, help="for ll_ep (default: its own choice)")
+    add("--max-sms", type=positive, help="for ll_ep (default: all)")
+    add("--json", type=output_file, metavar="FILE", help="write the results here")
+    add("--plot", type=output_file, metavar="FILE", help="draw them here, as .svg, .png or .pdf")
+
+
+def bench(parser: ArgumentParser, options: Namespace) -> int:
+    with refusals_of(parser):
+        ranks, tokens = ranks_of(options), sorted(set(options.tokens))
+        settings = {**vars(options), "model": model_of(options), "tokens": tokens}
+        settings.update(cap=options.cap or tokens[-1], contenders=list(dict.fromkeys(options.contenders)))
+        job = Job(**{field.name: settings[field.name] for field in fields(Job)})
+        job.check(ranks, BUILT_IN)
+    if options.plot and options.plot.suffix not in (".svg", ".png", ".pdf"):
+        parser.error(f"--plot is {options.plot}, but must end in .svg, .png or .pdf")
+    if options.plot and find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib: install ll_ep with the extra [bench]")
+    return run_on_ranks(partial(run_bench, job, options.json, options.plot), ranks)
+
+
+def add_size(parser: ArgumentParser) -> None:
+    """print the GPU memory that a model's traffic needs on each rank, beside DeepEP's"""
+    add = parser.add_argument
+    add_model(parser)
+    add("--ranks", type=positive, nargs="+", default=[8, 16, 32, 64], help="one row for each" + DEFAULT)
+    add("--cap", type=positive, default=128, help="the most tokens per rank" + DEFAULT)
+    add("--ranks-per-node", type=positive, default=8, help="more than this need staging memory" + DEFAULT)
+    add("--shrink", action="store_true", help="with enable_shrink=True")
+    add("--json", action="store_true", help="print JSON, in bytes")
+
+
+def size(parser: ArgumentParser, options: Namespace) -> int:
+    with refusals_of(parser):
+        model = model_of(options)
+        return run_size(
+            model, options.cap, options.ranks, options.ranks_per_node, options.shrink, options.json
+        )
+
+
+@contextmanager
+def refusals_of(parser: ArgumentParser) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as refusal:
+        parser.exit(2, f"{parser.prog}: error: {refusal}\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(prog="ll-ep", description="Expert-parallel dispatch and combine.")
+    commands = parser.add_subparsers(required=True, dest="command")
+    for carry_out, add_options in {
+        demo: add_demo,
+        doctor: add_doctor,
+        bench: add_bench,
+        size: add_size,
+        run: add_run,
+    }.items():
+        summary = add_options.__doc__
+        command = commands.add_parser(carry_out.__name__, help=summary, description=summary)
+        command.set_defaults(carry_out=partial(carry_out, command))
+        add_options(command)
     options = parser.parse_args(arguments)
-
-    if options.command == "run":
-        run_program(run, options.is_module, options.program)
-    if options.prompt is not None and not options.model:
-        demo.error("--prompt needs --model: the default model is random and has no tokenizer")
-    if find_spec("transformers") is None:
-        demo.error("it needs transformers: install ll_ep with the extra [demo]")
-    from .demo import run_demo
-
-    return run_demo(options.model, options.prompt, options.ranks, options.tokens, options.device)
+    return int(options.carry_out(options))

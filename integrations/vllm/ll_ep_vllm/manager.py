@@ -34,6 +34,7 @@ class LlEpAll2AllManager(All2AllManagerBase):
             self.world_size,
             moe.num_experts,
             num_topk=moe.experts_per_token,
+            enable_shrink=self.support_fault_tolerance,
         )
         if not self._buffers or self._buffers[-1].num_rdma_bytes < nbytes:
             buffer = Buffer(

@@ -1,0 +1,1 @@
+"""What `ll-ep doctor`, `bench` and `size` do. See docs/tools.md."""
