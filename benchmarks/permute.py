@@ -14,7 +14,7 @@ from functools import partial
 
 import torch
 
-from ll_ep.permutation import Permutation, permute, unpermute
+from ll_ep import Permutation, permute, unpermute
 
 Work = Callable[[], object]
 
@@ -152,7 +152,8 @@ def main() -> None:
     all_local, one_of_eight = Workload(1, options), Workload(8, options)
     for workload in (all_local, one_of_eight):
         report_alone(workload)
-    report_beside_gemm(all_local, options.sms)
+    if options.sms:
+        report_beside_gemm(all_local, options.sms)
 
 
 if __name__ == "__main__":

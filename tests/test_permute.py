@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from ll_ep.permutation import Permutation, permute, unpermute
+from ll_ep import Permutation, permute, unpermute
 from ll_ep.permutation.base import RowArrays
 
 gpu = pytest.mark.gpu
