@@ -4,6 +4,7 @@ from .buffer import Buffer
 from .deep_ep_alias import install_as_deep_ep
 from .errors import PeerTimeout
 from .permutation import Permutation, permute, unpermute
+from .statistics import Statistics
 from .streams import EventOverlap
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "EventOverlap",
     "PeerTimeout",
     "Permutation",
+    "Statistics",
     "install_as_deep_ep",
     "permute",
     "unpermute",

@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from . import checks
 from .backends.base import Tokens
+from .compiled import calls as twins
+from .compiled.calls import traced_as
+from .compiled.handles import TracedHandle
+from .compiled.registry import number_buffer
 from .core import BufferCore
 from .flights import Flight
 from .handle import Handle, TokenHandle
 from .layout import BufferLayout
+from .nvtx import marked
 from .plan import Plan
 from .shape import MAX_TOPK, Format, Shape
+from .statistics.counters import Counters
 from .streams import EventOverlap
 
 Hook = Callable[[], None]
 Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
+AnyHandle = TypeVar("AnyHandle", Handle, TokenHandle)
 
 TOKEN_FORMATS = {torch.bfloat16: Format.TOKENS_BF16, torch.float16: Format.TOKENS_FP16}
 
 
 class LowLatencyCalls(BufferCore):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._number = number_buffer(self)
+        self._counters = Counters()
+
     @staticmethod
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int,
@@ -50,6 +63,8 @@ class LowLatencyCalls(BufferCore):
         self._sound_backend()
         self._plan(num_max_dispatch_tokens_per_rank, hidden, num_experts, 1, Format.BF16)
 
+    @traced_as(twins.dispatch)
+    @marked
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -75,12 +90,8 @@ class LowLatencyCalls(BufferCore):
         tokens, hidden, topk = checks.check_tokens(x, topk_idx, device)
         plan = self._plan(cap, hidden, num_experts, topk, Format.from_flags(use_fp8, round_scale, use_ue8m0))
         checks.check_cap(tokens, cap)
-        cumulative = cumulative_local_expert_recv_stats
-        if cumulative is not None:
-            name, size = "cumulative_local_expert_recv_stats", (plan.local_experts,)
-            checks.check_output(name, cumulative, torch.int32, device, size, "one count per local expert")
-        waited = checks.wait_stats_row(
-            "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, self.rank, self.group_size, device
+        cumulative, waited = self._dispatch_stats(
+            plan, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         )
         checks.check_finish(async_finish, return_recv_hook)
         self._dispatches.free_next_slot()
@@ -104,6 +115,8 @@ class LowLatencyCalls(BufferCore):
             self._hook(handle.flight),
         )
 
+    @traced_as(twins.combine)
+    @marked
     def low_latency_combine(
         self,
         x: torch.Tensor,
@@ -125,7 +138,8 @@ class LowLatencyCalls(BufferCore):
         backend = self._sound_backend(mid_trip=True)
         if use_logfmt:
             raise NotImplementedError("ll_ep does not offer use_logfmt=True: combine sends BF16")
-        device, plan = self.device, self._plan_of(handle)
+        handle = self._own(handle, Handle)
+        device, plan = self.device, handle.plan
         choices_size, out_size = (handle.tokens, plan.shape.topk), (handle.tokens, plan.shape.hidden)
         checks.check_tensor(
             "x", x, checks.ROW_TYPES, device, plan.rows_size, "the shape that dispatch returned"
@@ -136,9 +150,7 @@ class LowLatencyCalls(BufferCore):
         )
         if out is not None:
             checks.check_output("out", out, torch.bfloat16, device, out_size, "the shape that was dispatched")
-        waited = checks.wait_stats_row(
-            "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, self.rank, self.group_size, device
-        )
+        waited = self._combine_stats(combine_wait_recv_cost_stats)
         checks.check_finish(async_finish, return_recv_hook)
         rows = handle.combine_buffer if zero_copy else x
         if rows is None:
@@ -158,14 +170,19 @@ class LowLatencyCalls(BufferCore):
             flight, event = run(), EventOverlap()
         return sums, event, self._hook(flight)
 
+    @traced_as(twins.combine_buffer)
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> torch.Tensor:
         """The BF16 tensor, shaped as dispatch's rows, that `zero_copy=True` sends for this handle."""
         self._sound_backend(mid_trip=True)
-        plan = self._plan_of(handle)
+        handle = self._own(handle, Handle)
         if handle.combine_buffer is None:
-            handle.combine_buffer = torch.empty(plan.rows_size, dtype=torch.bfloat16, device=self.device)
+            handle.combine_buffer = torch.empty(
+                handle.plan.rows_size, dtype=torch.bfloat16, device=self.device
+            )
         return handle.combine_buffer
 
+    @traced_as(twins.dispatch_tokens)
+    @marked
     def dispatch_tokens(
         self,
         x: Rows,
@@ -174,6 +191,8 @@ class LowLatencyCalls(BufferCore):
         num_max_dispatch_tokens_per_rank: int,
         num_experts: int,
         *,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
         return_recv_hook: bool = False,
     ) -> tuple[Rows, torch.Tensor, torch.Tensor, TokenHandle, Hook | None]:
         """Send each token once to every rank that has one of its experts: the token-major layout.
@@ -194,21 +213,25 @@ class LowLatencyCalls(BufferCore):
         wire_format = TOKEN_FORMATS.get(values.dtype, Format.TOKENS_QUANTISED)
         plan = self._plan(cap, hidden, num_experts, topk, wire_format, scale_words)
         checks.check_cap(tokens, cap)
+        stats = self._dispatch_stats(plan, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
         self._dispatches.free_next_slot()
 
         sent = Tokens(values, scales, topk_idx, topk_weights)
         received = sent.with_rows(plan.shape.expert_rows)
-        routing, receive = backend.dispatch_tokens(plan, sent, received, None, None)
+        routing, receive = backend.dispatch_tokens(plan, sent, received, *stats)
         handle = TokenHandle(plan, tokens, routing, self._dispatches.start(receive, return_recv_hook))
         rows = received.values if received.scales is None else (received.values, received.scales)
         return rows, received.ids, received.weights, handle, self._hook(handle.flight)
 
+    @traced_as(twins.combine_tokens)
+    @marked
     def combine_tokens(
         self,
         x: torch.Tensor,
         handle: TokenHandle,
         *,
         out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
         return_recv_hook: bool = False,
     ) -> tuple[torch.Tensor, Hook | None]:
         """Return one weighted BF16 or FP16 row for each row of `dispatch_tokens`, and sum them by token.
@@ -216,7 +239,8 @@ class LowLatencyCalls(BufferCore):
         Returns the sums as [tokens, hidden], and a hook for `return_recv_hook`.
         """
         backend = self._sound_backend(mid_trip=True)
-        device, shape = self.device, self._plan_of(handle, TokenHandle).shape
+        handle = self._own(handle, TokenHandle)
+        device, shape = self.device, handle.plan.shape
         rows_size, out_size = (shape.expert_rows, shape.hidden), (handle.tokens, shape.hidden)
         checks.check_tensor(
             "x", x, checks.TOKEN_ROW_TYPES, device, rows_size, "the shape that dispatch returned"
@@ -224,9 +248,10 @@ class LowLatencyCalls(BufferCore):
         if out is not None:
             checks.check_output("out", out, x.dtype, device, out_size, "the shape that was dispatched")
         plan = self._plan(shape.cap, shape.hidden, shape.experts, shape.topk, TOKEN_FORMATS[x.dtype])
+        waited = self._combine_stats(combine_wait_recv_cost_stats)
         self._free_combine_slot(handle)
         sums = x.new_empty(out_size) if out is None else out
-        receive = backend.combine(plan, handle.routing, x[None], None, sums, None)
+        receive = backend.combine(plan, handle.routing, x[None], None, sums, waited)
         return sums, self._hook(self._combines.start(receive, return_recv_hook))
 
     def _plan(
@@ -240,11 +265,33 @@ class LowLatencyCalls(BufferCore):
             self._plans[key] = plan
         return plan
 
-    def _plan_of(self, handle: Handle | TokenHandle, kind: type[Handle | TokenHandle] = Handle) -> Plan:
+    def _dispatch_stats(
+        self, plan: Plan, counts: torch.Tensor | None, waited: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The caller's tensors, or else those of the buffer's Statistics."""
+        if counts is None:
+            counts = self._counters.tokens.get(plan.shape.experts)
+        else:
+            name, size = "cumulative_local_expert_recv_stats", (plan.local_experts,)
+            checks.check_output(name, counts, torch.int32, self.device, size, "one count per local expert")
+        if waited is None:
+            return counts, self._counters.dispatch_wait_ns
+        name = "dispatch_wait_recv_cost_stats"
+        return counts, checks.wait_stats_row(name, waited, self.rank, self.group_size, self.device)
+
+    def _combine_stats(self, waited: torch.Tensor | None) -> torch.Tensor | None:
+        if waited is None:
+            return self._counters.combine_wait_ns
+        name = "combine_wait_recv_cost_stats"
+        return checks.wait_stats_row(name, waited, self.rank, self.group_size, self.device)
+
+    def _own(self, handle: object, kind: type[AnyHandle]) -> AnyHandle:
+        if type(handle) is TracedHandle:
+            handle = handle.eager()
         if not isinstance(handle, kind) or handle.plan.owner is not self._identity:
             maker = "low_latency_dispatch" if kind is Handle else "dispatch_tokens"
             raise ValueError(f"handle is not from this buffer's {maker}: pass the one that it returned")
-        return handle.plan
+        return handle
 
     def _free_combine_slot(self, handle: Handle | TokenHandle) -> None:
         if handle.flight is not None and handle.flight.pending:
@@ -255,6 +302,7 @@ class LowLatencyCalls(BufferCore):
         if flight is None:
             return None
 
+        @marked
         def hook() -> None:
             backend = self._sound_backend(mid_trip=True)
             if not flight.pending and backend.streams:

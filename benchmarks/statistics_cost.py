@@ -1,0 +1,118 @@
+"""What Statistics add to a round trip, in a CUDA graph and on the host.
+
+    python -m benchmarks.statistics_cost
+
+Two sets of buffers, one of which counts, take turns on the same inputs. The ranks are streams of one GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+
+from ll_ep import Buffer, Statistics
+
+HIDDEN, TOPK, LOCAL_EXPERTS, CAP = 7168, 8, 32, 128
+TRIPS_PER_GRAPH = 32
+SAMPLES = 31
+
+
+class Ranks:
+    def __init__(self, ranks: int, counting: bool) -> None:
+        self.experts = ranks * LOCAL_EXPERTS
+        nbytes = Buffer.get_low_latency_rdma_size_hint(CAP, HIDDEN, ranks, self.experts, num_topk=TOPK)
+        sms = torch.cuda.get_device_properties().multi_processor_count
+        # Streams that share a GPU must all fit on it, each with the kernel that is starting next.
+        max_sms = None if ranks == 1 else sms // (2 * ranks)
+        store = dist.HashStore()
+
+        def make(rank: int) -> Buffer:
+            group = dist.ProcessGroup(store, rank, ranks)
+            return Buffer(group, 0, nbytes, low_latency_mode=True, max_sms=max_sms, timeout_s=3)
+
+        with ThreadPoolExecutor(ranks) as threads:
+            self.buffers = list(threads.map(make, range(ranks)))
+        self.statistics = [Statistics(buffer, self.experts) for buffer in self.buffers if counting]
+        self.streams = [torch.cuda.Stream() for _ in self.buffers]
+
+    def trip(self, buffer: Buffer, token_major: bool, inputs: list[torch.Tensor]) -> None:
+        x, ids, weights, y = inputs
+        if token_major:
+            token_handle = buffer.dispatch_tokens(x, ids, weights, CAP, self.experts)[3]
+            buffer.combine_tokens(y[0], token_handle)
+        else:
+            buffer.low_latency_combine(
+                y, ids, weights, buffer.low_latency_dispatch(x, ids, CAP, self.experts)[2]
+            )
+
+    def in_graph(self, token_major: bool, inputs: list[torch.Tensor]) -> Callable[[], float]:
+        graphs = [torch.cuda.CUDAGraph() for _ in self.buffers]
+        for graph, buffer, stream in zip(graphs, self.buffers, self.streams, strict=True):
+            with torch.cuda.graph(graph, stream=stream):
+                for _ in range(TRIPS_PER_GRAPH):
+                    self.trip(buffer, token_major, inputs)
+
+        def sample_us() -> float:
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            for mark in marks:  # The first replay brings the ranks into step.
+                for graph, stream in zip(graphs, self.streams, strict=True):
+                    with torch.cuda.stream(stream):
+                        graph.replay()
+                mark.record(self.streams[0])
+            for buffer in self.buffers:
+                buffer.check()
+            return float(marks[0].elapsed_time(marks[1])) * 1e3 / TRIPS_PER_GRAPH
+
+        return sample_us
+
+    def on_host(self, token_major: bool, inputs: list[torch.Tensor]) -> Callable[[], float]:
+        def sample_us() -> float:
+            self.buffers[0].check()
+            start = time.perf_counter()
+            for _ in range(TRIPS_PER_GRAPH):
+                self.trip(self.buffers[0], token_major, inputs)
+            return (time.perf_counter() - start) * 1e6 / TRIPS_PER_GRAPH
+
+        return sample_us
+
+
+def draw_inputs(tokens: int, ranks: int) -> list[torch.Tensor]:
+    x = torch.randn(tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+    weights, ids = torch.rand(tokens, ranks * LOCAL_EXPERTS, device="cuda").topk(TOPK)
+    return [x, ids, weights, x.new_empty(LOCAL_EXPERTS, ranks * CAP, HIDDEN).normal_()]
+
+
+def compare(label: str, samplers: list[Callable[[], float]]) -> None:
+    rounds = [[sample() for sample in samplers] for _ in range(SAMPLES)]
+    without, counting = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{label}: {without:6.2f} us, counting {counting:6.2f} ({counting / without - 1:+.1%})", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 32, CAP], help="per rank")
+    options = parser.parse_args()
+    for ranks in options.ranks:
+        both = Ranks(ranks, counting=False), Ranks(ranks, counting=True)
+        for token_major, layout in enumerate(("expert-major", " token-major")):
+            for tokens in options.tokens:
+                arguments = bool(token_major), draw_inputs(tokens, ranks)
+                compare(
+                    f"{ranks} ranks, {layout}, {tokens:3} tokens",
+                    [each.in_graph(*arguments) for each in both],
+                )
+            if ranks == 1:
+                compare(f"  eager, {layout}, on the host", [each.on_host(*arguments) for each in both])
+        if not all(any(each.totals().tokens[0]) for each in both[1].statistics):
+            raise RuntimeError("a rank counted no tokens")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""What Dynamo traces in place of each low-latency call. The arguments are those of the eager call.
+
+A twin returns NotImplemented for what it cannot trace, which breaks the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import checks
+from ..streams import EventOverlap
+from . import ops
+from .handles import TracedHandle, TracedHook
+from .registry import EAGER_CALLS
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def traced_as(twin: Callable[..., Any]) -> Callable[[Method], Method]:
+    def decorate(eager: Method) -> Method:
+        EAGER_CALLS[eager.__name__] = eager
+        outside_the_graph = torch._disable_dynamo(eager)
+
+        @functools.wraps(eager)
+        def call(*arguments: Any, **options: Any) -> Any:
+            if not is_dynamo_compiling():
+                return eager(*arguments, **options)
+            result = twin(*arguments, **options)
+            return outside_the_graph(*arguments, **options) if result is NotImplemented else result
+
+        return cast(Method, call)
+
+    return decorate
+
+
+def dispatch(
+    buffer: Any,
+    x: Tensor,
+    topk_idx: Tensor,
+    num_max_dispatch_tokens_per_rank: int,
+    num_experts: int,
+    cumulative_local_expert_recv_stats: Tensor | None = None,
+    dispatch_wait_recv_cost_stats: Tensor | None = None,
+    use_fp8: bool = True,
+    round_scale: bool = False,
+    use_ue8m0: bool = False,
+    async_finish: bool = False,
+    return_recv_hook: bool = False,
+    *other_arguments: Any,
+    **other_options: Any,
+) -> Any:
+    if _any_set(other_arguments, other_options):
+        return NotImplemented
+    checks.check_finish(async_finish, return_recv_hook)
+    stats = _dispatch_stats(buffer, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
+    results = ops.dispatch(
+        buffer._number,
+        buffer.rank,
+        buffer.group_size,
+        x.detach(),
+        topk_idx,
+        num_max_dispatch_tokens_per_rank,
+        num_experts,
+        bool(use_fp8),
+        bool(round_scale),
+        bool(use_ue8m0),
+        *_lengths(stats),
+        return_recv_hook,
+    )
+    rows, counts = ((results[1], results[2]), results[3]) if use_fp8 else (results[1], results[2])
+    handle = TracedHandle(results[0], topk_idx, results[1].shape)
+    return rows, counts, handle, EventOverlap(), TracedHook(results, return_recv_hook, stats).hook()
+
+
+def combine(
+    buffer: Any,
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    handle: Any,
+    use_logfmt: bool = False,
+    zero_copy: bool = False,
+    async_finish: bool = False,
+    return_recv_hook: bool = False,
+    out: Tensor | None = None,
+    combine_wait_recv_cost_stats: Tensor | None = None,
+    *other_arguments: Any,
+    **other_options: Any,
+) -> Any:
+    if not isinstance(handle, TracedHandle) or use_logfmt or _any_set(other_arguments, other_options):
+        return NotImplemented
+    if (rows := handle.combine_buffer if zero_copy else x) is None:
+        return NotImplemented
+    checks.check_finish(async_finish, return_recv_hook)
+    _check_out(out, rows, handle)
+    stats = _combine_stats(buffer, combine_wait_recv_cost_stats)
+    tensors = handle.ticket, rows.detach(), topk_idx, topk_weights.detach()
+    results = ops.combine(buffer._number, *tensors, *_lengths(stats), return_recv_hook)
+    hook = TracedHook(results, return_recv_hook, stats, out).hook()
+    return results[1] if out is None else out, EventOverlap(), hook
+
+
+def combine_buffer(buffer: Any, handle: Any) -> Any:
+    if not isinstance(handle, TracedHandle):
+        return NotImplemented
+    if handle.combine_buffer is None:
+        handle.combine_buffer = handle.ticket.new_empty(handle.rows_size, dtype=torch.bfloat16)
+    return handle.combine_buffer
+
+
+def dispatch_tokens(
+    buffer: Any,
+    x: Tensor | tuple[Tensor, Tensor],
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    num_max_dispatch_tokens_per_rank: int,
+    num_experts: int,
+    *,
+    cumulative_local_expert_recv_stats: Tensor | None = None,
+    dispatch_wait_recv_cost_stats: Tensor | None = None,
+    return_recv_hook: bool = False,
+    **other_options: Any,
+) -> Any:
+    if _any_set((), other_options):
+        return NotImplemented
+    stats = _dispatch_stats(buffer, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
+    sent = [part.detach() for part in (x if isinstance(x, tuple) else (x,)) if part is not None]
+    results = ops.dispatch_tokens(
+        buffer._number,
+        buffer.group_size,
+        sent,
+        topk_idx,
+        topk_weights.detach(),
+        num_max_dispatch_tokens_per_rank,
+        num_experts,
+        *_lengths(stats),
+        return_recv_hook,
+    )
+    rows = (results[1], results[2]) if len(sent) > 1 else results[1]
+    ids, weights = results[len(sent) + 1 : len(sent) + 3]
+    handle = TracedHandle(results[0], topk_idx, results[1].shape)
+    return rows, ids, weights, handle, TracedHook(results, return_recv_hook, stats).hook()
+
+
+def combine_tokens(
+    buffer: Any,
+    x: Tensor,
+    handle: Any,
+    *,
+    out: Tensor | None = None,
+    combine_wait_recv_cost_stats: Tensor | None = None,
+    return_recv_hook: bool = False,
+    **other_options: Any,
+) -> Any:
+    if not isinstance(handle, TracedHandle) or _any_set((), other_options):
+        return NotImplemented
+    _check_out(out, x, handle)
+    stats = _combine_stats(buffer, combine_wait_recv_cost_stats)
+    results = ops.combine_tokens(
+        buffer._number, handle.ticket, x.detach(), handle.tokens, *_lengths(stats), return_recv_hook
+    )
+    return results[1] if out is None else out, TracedHook(results, return_recv_hook, stats, out).hook()
+
+
+def _any_set(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    return any(value is not None and value is not False for value in (*arguments, *options.values()))
+
+
+def _check_out(out: Tensor | None, x: Tensor, handle: TracedHandle) -> None:
+    if out is not None:
+        size = (handle.tokens, x.shape[-1])
+        checks.check_output("out", out, x.dtype, x.device, size, "the shape that was dispatched")
+
+
+def _dispatch_stats(buffer: Any, counts: Tensor | None, waited: Tensor | None) -> list[Tensor | None]:
+    if counts is not None:  # The eager call checks its length.
+        name, size = "cumulative_local_expert_recv_stats", (counts.numel(),)
+        checks.check_output(name, counts, torch.int32, buffer.device, size, "one count per local expert")
+    return [counts, _wait_stats(buffer, "dispatch_wait_recv_cost_stats", waited)]
+
+
+def _combine_stats(buffer: Any, waited: Tensor | None) -> list[Tensor | None]:
+    return [_wait_stats(buffer, "combine_wait_recv_cost_stats", waited)]
+
+
+def _wait_stats(buffer: Any, name: str, waited: Tensor | None) -> Tensor | None:
+    return checks.wait_stats_row(name, waited, buffer.rank, buffer.group_size, buffer.device)
+
+
+def _lengths(stats: list[Tensor | None]) -> list[int | None]:
+    return [None if each is None else each.shape[0] for each in stats]

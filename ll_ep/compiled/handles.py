@@ -1,0 +1,71 @@
+"""The handles and hooks of traced calls. They work outside the graph too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import ops
+from .registry import Call
+
+
+class TracedHandle:
+    """Stands for a Handle or a TokenHandle."""
+
+    def __init__(self, ticket: torch.Tensor, ids: torch.Tensor, rows_size: torch.Size) -> None:
+        self.ticket = ticket
+        self.tokens = ids.shape[0]
+        self.rows_size = rows_size
+        self.combine_buffer: torch.Tensor | None = None
+
+    @torch._disable_dynamo
+    def eager(self) -> Any:
+        handle = Call.of(self.ticket).handle
+        if self.combine_buffer is not None:
+            handle.combine_buffer = self.combine_buffer
+        return handle
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.eager()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.eager()
+
+    def __len__(self) -> int:
+        return len(self.eager())
+
+
+class TracedHook:
+    """All that follows a call's arrival: its hook, if it has one, and the writes to the caller's tensors."""
+
+    def __init__(
+        self,
+        results: list[torch.Tensor],
+        hooked: bool,
+        stats: list[torch.Tensor | None],
+        out: torch.Tensor | None = None,
+    ) -> None:
+        self.ticket, self.outputs = results[0], results[1:]
+        self.hooked, self.out = hooked, out
+        self.stats = [each for each in stats if each is not None]
+        self.pending = True
+
+    def hook(self) -> TracedHook | None:
+        """What the call returns. With no hook asked for, it all happens now."""
+        if self.hooked:
+            return self
+        self()
+        return None
+
+    def __call__(self) -> None:
+        if not self.pending:
+            return
+        self.pending = False
+        if self.hooked:
+            ops.mark_received(ops.receive(self.ticket, self.outputs), self.outputs)
+        for index, stats in enumerate(self.stats):
+            stats.add_(self.outputs[index - len(self.stats)])
+        if self.out is not None:
+            self.out.detach().copy_(self.outputs[0])

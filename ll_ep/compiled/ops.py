@@ -1,0 +1,198 @@
+"""The custom ops, torch.ops.ll_ep.*, and their fake implementations.
+
+An op for a call returns a ticket, the call's outputs, and then what it added to each statistic asked for.
+A fake looks at its arguments alone, since they are all that the compiler's caches are keyed by.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.library import custom_op
+
+from .. import checks
+from ..plan import Plan
+from ..shape import Format, Shape
+from .registry import Call, blank_ticket, call_eagerly
+
+
+@custom_op("ll_ep::dispatch", mutates_args=())
+def dispatch(
+    buffer: int,
+    rank: int,
+    ranks: int,
+    x: Tensor,
+    ids: Tensor,
+    cap: int,
+    experts: int,
+    use_fp8: bool,
+    round_scale: bool,
+    use_ue8m0: bool,
+    counted: int | None,
+    timed: int | None,
+    hooked: bool,
+) -> list[Tensor]:
+    stats = _zeroed_stats(x, counted, timed)
+    flags = use_fp8, round_scale, use_ue8m0
+    rows, counts, handle, _, hook = call_eagerly(
+        "low_latency_dispatch", buffer, x, ids, cap, experts, *stats, *flags, return_recv_hook=hooked
+    )
+    return _results(handle, hook, [*(rows if use_fp8 else [rows]), counts, *stats])
+
+
+@dispatch.register_fake
+def _(
+    buffer: int,
+    rank: int,
+    ranks: int,
+    x: Tensor,
+    ids: Tensor,
+    cap: int,
+    experts: int,
+    use_fp8: bool,
+    round_scale: bool,
+    use_ue8m0: bool,
+    counted: int | None,
+    timed: int | None,
+    hooked: bool,
+) -> list[Tensor]:
+    _, hidden, topk = checks.check_tokens(x, ids, x.device)
+    shape = Shape.checked(
+        cap, hidden, ranks, experts, topk, Format.from_flags(use_fp8, round_scale, use_ue8m0)
+    )
+    outputs = Plan(shape, int(rank), x.device, sys.maxsize, shrink=False, owner=None).new_outputs()
+    return _fake_results([*outputs, *_zeroed_stats(x, counted, timed)])
+
+
+@custom_op("ll_ep::combine", mutates_args=())
+def combine(
+    buffer: int, ticket: Tensor, x: Tensor, ids: Tensor, weights: Tensor, timed: int | None, hooked: bool
+) -> list[Tensor]:
+    if hooked:  # The hook reads them, and by then the graph may have reused their memory.
+        ids, weights = ids.clone(), weights.clone()
+    _, waited = _zeroed_stats(x, None, timed)
+    options = {"return_recv_hook": hooked, "combine_wait_recv_cost_stats": waited}
+    out, _, hook = call_eagerly(
+        "low_latency_combine", buffer, x, ids, weights, Call.of(ticket).handle, **options
+    )
+    return _results(None, hook, [out, waited])
+
+
+@combine.register_fake
+def _(
+    buffer: int, ticket: Tensor, x: Tensor, ids: Tensor, weights: Tensor, timed: int | None, hooked: bool
+) -> list[Tensor]:
+    return _fake_results([x.new_empty(ids.shape[0], x.shape[-1]), *_zeroed_stats(x, None, timed)])
+
+
+@custom_op("ll_ep::dispatch_tokens", mutates_args=())
+def dispatch_tokens(
+    buffer: int,
+    ranks: int,
+    x: list[Tensor],
+    ids: Tensor,
+    weights: Tensor,
+    cap: int,
+    experts: int,
+    counted: int | None,
+    timed: int | None,
+    hooked: bool,
+) -> list[Tensor]:
+    stats = _zeroed_stats(ids, counted, timed)
+    rows, *choices, handle, hook = call_eagerly(
+        "dispatch_tokens",
+        buffer,
+        tuple(x) if len(x) > 1 else x[0],
+        ids,
+        weights,
+        cap,
+        experts,
+        cumulative_local_expert_recv_stats=stats[0],
+        dispatch_wait_recv_cost_stats=stats[1],
+        return_recv_hook=hooked,
+    )
+    return _results(handle, hook, [*(rows if len(x) > 1 else [rows]), *choices, *stats])
+
+
+@dispatch_tokens.register_fake
+def _(
+    buffer: int,
+    ranks: int,
+    x: list[Tensor],
+    ids: Tensor,
+    weights: Tensor,
+    cap: int,
+    experts: int,
+    counted: int | None,
+    timed: int | None,
+    hooked: bool,
+) -> list[Tensor]:
+    received = [sent.new_empty(ranks * cap, sent.shape[-1]) for sent in (*x, ids, weights)]
+    return _fake_results([*received, *_zeroed_stats(ids, counted, timed)])
+
+
+@custom_op("ll_ep::combine_tokens", mutates_args=())
+def combine_tokens(
+    buffer: int, ticket: Tensor, x: Tensor, tokens: int, timed: int | None, hooked: bool
+) -> list[Tensor]:
+    _, waited = _zeroed_stats(x, None, timed)
+    options = {"return_recv_hook": hooked, "combine_wait_recv_cost_stats": waited}
+    out, hook = call_eagerly("combine_tokens", buffer, x, Call.of(ticket).handle, **options)
+    return _results(None, hook, [out, waited])
+
+
+@combine_tokens.register_fake
+def _(buffer: int, ticket: Tensor, x: Tensor, tokens: int, timed: int | None, hooked: bool) -> list[Tensor]:
+    return _fake_results([x.new_empty(tokens, x.shape[-1]), *_zeroed_stats(x, None, timed)])
+
+
+# A hook is two ops, since torch lets an op either keep its place among others or write to its arguments.
+@custom_op("ll_ep::receive", mutates_args=())
+def receive(ticket: Tensor, outputs: list[Tensor]) -> Tensor:
+    """Calls the hook. It takes the outputs so that the graph keeps their memory until then."""
+    call = Call.of(ticket)
+    assert call.hook is not None
+    call.hook()
+    return call.ticket(ticket.device)
+
+
+@receive.register_fake
+def _(ticket: Tensor, outputs: list[Tensor]) -> Tensor:
+    return blank_ticket(ticket.device)
+
+
+@custom_op("ll_ep::mark_received", mutates_args=("outputs",))
+def mark_received(ticket: Tensor, outputs: list[Tensor]) -> None:
+    """Puts the outputs' readers after the hook. Inductor passes the outputs, but other backends copies."""
+    call = Call.of(ticket)
+    for output, received in zip(outputs, call.pending_outputs, strict=True):
+        if output.data_ptr() != received.data_ptr():
+            output.copy_(received)
+    call.pending_outputs = []
+
+
+# Peers count on every call, in order, even on one whose results this rank does not use.
+for _op in (dispatch, combine, dispatch_tokens, combine_tokens, receive):
+    _op.register_effect(EffectType.ORDERED)
+    torch.fx.node.has_side_effect(_op._opoverload)
+
+
+def _zeroed_stats(like: Tensor, counted: int | None, timed: int | None) -> list[Tensor | None]:
+    """`counted` and `timed` are the lengths of the statistics that the caller passed."""
+    return [
+        None if length is None else like.new_zeros(length, dtype=dtype)
+        for length, dtype in ((counted, torch.int32), (timed, torch.int64))
+    ]
+
+
+def _results(handle: Any, hook: Callable[[], None] | None, outputs: list[Tensor | None]) -> list[Tensor]:
+    present = [output for output in outputs if output is not None]
+    return [Call(handle, hook, present if hook else []).ticket(present[0].device), *present]
+
+
+def _fake_results(outputs: list[Tensor | None]) -> list[Tensor]:
+    present = [output for output in outputs if output is not None]
+    return [blank_ticket(present[0].device), *present]

@@ -1,0 +1,102 @@
+"""A buffer's counters, and their totals."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..errors import PeerTimeout
+from ..shape import HIDDEN_MULTIPLE, Format, Shape, within
+from .counters import Counters
+from .report import Report, Totals
+
+if TYPE_CHECKING:
+    from ..low_latency import LowLatencyCalls
+
+MAX_LAYERS = 1024
+COUNTER_RANGE = 2**32
+
+
+class Statistics:
+    """Makes every later low-latency call on `buffer` count. Graphs that were captured earlier do not.
+
+    Attributes:
+        layers: For each layer, an int32 tensor to pass to its dispatch as
+            `cumulative_local_expert_recv_stats`. A dispatch that is given none counts in the first.
+        experts: This rank's experts.
+    """
+
+    def __init__(self, buffer: LowLatencyCalls, num_experts: int, *, num_layers: int = 1) -> None:
+        buffer._open_backend()
+        ranks, device = buffer.group_size, buffer.device
+        shape = Shape.checked(1, HIDDEN_MULTIPLE, ranks, num_experts, 1, Format.BF16)
+        num_layers = within("num_layers", num_layers, 1, MAX_LAYERS, "count the layers that have experts")
+        if buffer._counters.tokens:
+            raise ValueError("this buffer has Statistics already, which its graphs may write to: use those")
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a graph would zero these Statistics at every replay: create them before it")
+
+        self.rank = buffer.rank
+        self.experts = range(shape.first_expert(self.rank), shape.first_expert(self.rank + 1))
+        with torch.inference_mode(False):
+            size = len(self.experts)
+            self.layers = [torch.zeros(size, dtype=torch.int32, device=device) for _ in range(num_layers)]
+            self._waits = [torch.zeros(ranks, dtype=torch.int64, device=device) for _ in range(2)]
+        if device.type == "cuda":  # They are written and read on other streams.
+            torch.cuda.current_stream(device).synchronize()
+        self._rendezvous = buffer._rendezvous
+        self._sizes = f"num_experts={shape.experts}, num_layers={num_layers}"
+        self._lock = threading.Lock()
+        self._start = time.monotonic()
+        self._tokens = torch.zeros(num_layers, size, dtype=torch.int64, device="cpu")
+        self._reported = self.totals()
+        buffer._counters = Counters(
+            {shape.experts: self.layers[0]}, self._waits[0], self._waits[1], self.layers
+        )
+
+    def totals(self) -> Totals:
+        """What this rank has counted so far. Any thread may call it, and it waits for no queued work."""
+        with self._lock:
+            *layers, dispatch_ns, combine_ns = self._copy_to_host([*self.layers, *self._waits])
+            # A busy expert's counter wraps within hours, and the growth since the last reading does not.
+            self._tokens = self._tokens + (torch.stack(layers) - self._tokens) % COUNTER_RANGE
+            seconds = time.monotonic() - self._start
+            return Totals(seconds, self._tokens.tolist(), dispatch_ns.tolist(), combine_ns.tolist())
+
+    def report(self, *, factor: float = 2.0, least_share: float = 0.01) -> Report:
+        """Name the slow ranks and the hot experts, since the last report. Every rank must call it.
+
+        A hot expert got over `factor` times its layer's mean. A slow rank kept the others waiting over
+        `factor` times as long as the median rank did, and longer by `least_share` of the time.
+        """
+        if not (factor >= 1 and 0 <= least_share <= 1):
+            raise ValueError(
+                f"factor is {factor} and least_share {least_share}: pass a factor of at least 1, "
+                "and a share from 0 to 1"
+            )
+        now = self.totals()
+        try:
+            gathered = self._rendezvous.gather((self._sizes, now.since(self._reported)))
+        except PeerTimeout as error:
+            message = f"ranks {error.ranks} did not call report() in time: every rank of the group must"
+            raise PeerTimeout(message, error.ranks) from None
+        sizes, growth = zip(*gathered, strict=True)
+        for rank, size in enumerate(sizes):
+            if size != sizes[0]:
+                raise ValueError(
+                    f"rank 0 has Statistics of {sizes[0]} and rank {rank} of {size}: pass the same"
+                )
+        self._reported = now
+        return Report.of([Totals(*totals) for totals in growth], factor, least_share)
+
+    @staticmethod
+    def _copy_to_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not tensors[0].is_cuda:
+            return tensors
+        # Imported late, so that a machine with no GPU needs no cuda-python.
+        from .reading import copy_to_host
+
+        return copy_to_host(tensors)
