@@ -2,12 +2,13 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
 import ll_ep
 from ll_ep import layout
-from ll_ep.layout import BufferLayout, WireLayout
+from ll_ep.layout import BufferLayout, Stages, WireLayout
 from ll_ep.shape import Format, Shape, read_signature
 
 from . import reference
@@ -69,6 +70,32 @@ def test_every_shape_fits_its_hint_and_nothing_smaller():
             wire.row_bytes,
         )
         assert all(start % 128 == 0 for start in starts)
+
+
+def test_every_shape_fits_across_nodes_and_when_shrinking():
+    for shape, shrink in itertools.product(shapes(), (False, True)):
+        sizes = (shape.cap, shape.hidden, shape.ranks, shape.experts)
+        plain = BufferLayout.within(hint(*sizes, num_topk=shape.topk, enable_shrink=shrink), shape.ranks)
+        buffer, wire = replace(plain, shrink=shrink, networked=True), WireLayout.of(shape)
+        if shrink:
+            from_one = min(shape.topk, len(reference.experts_of(0, shape.ranks, shape.experts)))
+            assert shape.cap * from_one * wire.combine_row_bytes <= buffer.writer_region_bytes
+            assert shape.ranks * buffer.writer_region_bytes <= buffer.combine_slot_bytes
+        else:
+            assert (
+                wire.combine_bytes
+                <= buffer.shared_rows_bytes
+                <= buffer.combine_slot_bytes - wire.combine_bytes
+            )
+        for far_peers in {1, shape.ranks // 2, shape.ranks - 1} - {0, shape.ranks}:
+            stages = Stages.of(buffer, far_peers)
+            assert 0 < far_peers * stages.parts * stages.stage_bytes <= buffer.staging_bytes
+            assert stages.stage_bytes % 128 == buffer.staging_offset % 128 == buffer.staging_bytes % 128 == 0
+
+
+def test_shrinking_needs_no_larger_hint_for_deepseek_v3_at_any_size():
+    for ranks in (2, 8, 16, 32, 64, 128, 256):
+        assert hint(128, 7168, ranks, 256, enable_shrink=True) == hint(128, 7168, ranks, 256)
 
 
 def test_a_signature_holds_every_shape():

@@ -138,14 +138,14 @@ def run_in_new_processes(function, folder, *arguments):
             process.kill()
 
 
-def fail_in_set_up(index, folder, variable, value):
+def fail_in_set_up(index, folder, variable, value, message):
     join_world(index, 2, folder)
     rank = Rank(dist.group.WORLD, "cuda")
     if index == 1:
         os.environ[variable] = value
     start = time.monotonic()
-    with pytest.raises(RuntimeError, match=r"nvshmemx_\w+ failed with status"):
-        rank.buffer(CASE, ranks_per_node=1, timeout_s=30)
+    with pytest.raises(RuntimeError, match=message):
+        rank.buffer(CASE, ranks_per_node=1, timeout_s=10)
     assert time.monotonic() - start < 20
     with pytest.raises(RuntimeError, match="restart the process"):
         rank.buffer(CASE, ranks_per_node=1)
@@ -154,12 +154,16 @@ def fail_in_set_up(index, folder, variable, value):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("variable", "value"),
-    [("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "no-such-interface"), ("NVSHMEM_DISABLE_P2P", "1")],
+    "mistake",
+    [
+        ("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "no-such-interface", "nvshmemx_get_uniqueid failed"),
+        # The tests name no remote transport, so this leaves none. NVSHMEM then waits for ever on both ranks.
+        ("NVSHMEM_DISABLE_P2P", "1", "NVSHMEM prints the cause"),
+    ],
+    ids=["no-interface", "no-transport"],
 )
-def test_nvshmem_that_fails_to_start_on_one_rank_raises_on_all(tmp_path, variable, value):
-    """The tests name no remote transport, so without peer access no way is left."""
-    run_in_new_processes(fail_in_set_up, tmp_path, variable, value)
+def test_nvshmem_that_fails_to_start_on_one_rank_raises_on_all(tmp_path, mistake):
+    run_in_new_processes(fail_in_set_up, tmp_path, *mistake)
 
 
 def share_nvshmem_with_torch(index, folder, first):
@@ -170,13 +174,8 @@ def share_nvshmem_with_torch(index, folder, first):
     symmetric.set_backend("NVSHMEM")
 
     def use_torch():
-        ours = symmetric.empty(4, device=rank.device).fill_(index)
-        peers = symmetric.rendezvous(ours, dist.group.WORLD)
-        torch.cuda.synchronize()
-        rank.barrier()
-        assert peers.get_buffer(1 - index, (4,), ours.dtype).tolist() == [1 - index] * 4
-        rank.barrier()
-        return ours
+        """torch's collectives need NVSHMEM's teams, which ranks that share a GPU lack."""
+        return symmetric.empty(1 << 20, device=rank.device).fill_(index + 1)
 
     kept = [use_torch()] if first == "torch" else []
     buffer = rank.buffer(CASE, ranks_per_node=1)
@@ -185,6 +184,8 @@ def share_nvshmem_with_torch(index, folder, first):
     assert any(bytes_put(Trip(buffer, replace(CASE, seed=1)).run().buffer))
     buffer.destroy()
     kept.append(use_torch())
+    Trip(rank.buffer(CASE, ranks_per_node=1), CASE).run()
+    assert all((tensor == index + 1).all() for tensor in kept)
 
 
 @pytest.mark.gpu

@@ -45,10 +45,7 @@ def library() -> ctypes.CDLL:
 
 def checked(name: str, *arguments: object) -> None:
     if status := getattr(library(), name)(*arguments):
-        raise RuntimeError(
-            f"{name} failed with status {status}. NVSHMEM prints the cause, and more with "
-            "NVSHMEM_DEBUG=INFO. To do without it, pass backend='torch', which is far slower"
-        )
+        raise RuntimeError(f"{name} failed with status {status}")
 
 
 def version() -> str:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from cuda.bindings import driver
 
-from ...errors import PeerTimeout
 from ...rendezvous import Rendezvous
 from ..base import Links
 from ..driver import call
@@ -25,6 +24,10 @@ Value = TypeVar("Value")
 # NVSHMEM's own step of 512 MiB is more than many buffers need.
 HEAP_STEP_BYTES = 64 << 20
 PROBE_BYTES = 128
+WHERE_THE_CAUSE_IS = (
+    "NVSHMEM prints the cause on the rank where it failed, and more with NVSHMEM_DEBUG=INFO. "
+    "To do without it, pass backend='torch', which is far slower"
+)
 MAX_SHARED_BYTES = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -156,10 +159,8 @@ class Network:
         self._world.is_stuck = True
         try:
             result = self._rendezvous.together_in_native_code(on_our_gpu)
-        except PeerTimeout as error:
-            error.add_note(
-                "NVSHMEM's start-up may be unable to connect: see NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
-            )
+        except RuntimeError as error:
+            error.add_note(WHERE_THE_CAUSE_IS)
             raise
         self._world.is_stuck = False
         return result

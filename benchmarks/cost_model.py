@@ -1,0 +1,69 @@
+"""A model, not a measurement: one rank's traffic, memory and latency from 8 to 256 ranks.
+
+python -m benchmarks.cost_model
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import ceil, comb
+
+from ll_ep.layout import ENTRY_BYTES, BufferLayout, Stages, WireLayout
+from ll_ep.shape import Format, Shape
+
+TOKENS, HIDDEN, EXPERTS, TOPK, RANKS_PER_NODE = 128, 7168, 256, 8, 8
+# Assumed.
+NIC_BYTES_PER_US, NVLINK_BYTES_PER_US = 45_000, 160_000
+NETWORK_LATENCY_US, NVLINK_LATENCY_US, EXTRA_KERNEL_US = 5, 2, 2
+# Send and receive at 8 ranks, from docs/performance.md.
+KERNELS_US = {"dispatch": 14, "combine": 21}
+EXTRA_KERNELS = {"dispatch": 4, "combine": 3}
+LEAST_PART_BYTES = 32 << 10
+# Published by DeepEP, for H800 with a 400 Gb/s NIC each.
+DEEP_EP_US = {8: (77, 114), 16: (118, 195), 32: (155, 273), 64: (173, 314), 256: (194, 360)}
+
+
+def bytes_to_one_peer(shape: Shape) -> dict[str, float]:
+    wire = WireLayout.of(shape)
+    chosen = 1 - comb(EXPERTS - shape.local_experts(0), TOPK) / comb(EXPERTS, TOPK)
+    entries = TOKENS * TOPK / shape.ranks
+    return {
+        "dispatch": TOKENS * chosen * wire.row_bytes + wire.entries_offset + entries * ENTRY_BYTES,
+        "combine": entries * wire.combine_row_bytes,
+    }
+
+
+def row(ranks: int) -> list[str]:
+    shape = Shape.checked(TOKENS, HIDDEN, ranks, EXPERTS, TOPK, Format.FP8)
+    far = ranks - RANKS_PER_NODE
+    layout = replace(BufferLayout.holding(shape), networked=far > 0)
+    megabytes, messages, latencies = [], [], []
+    for kind, size in bytes_to_one_peer(shape).items():
+        parts = min(ceil(size / LEAST_PART_BYTES), Stages.of(layout, far).parts) if far else 0
+        latency = NVLINK_LATENCY_US + (RANKS_PER_NODE - 1) * size / NVLINK_BYTES_PER_US
+        if far:
+            extra = NETWORK_LATENCY_US + EXTRA_KERNELS[kind] * EXTRA_KERNEL_US
+            latency = max(latency, extra + far * size / NIC_BYTES_PER_US)
+        megabytes.append(f"{far * size / 1e6:.1f}")
+        messages.append(f"{far * (parts + 2)}")  # With a label and a credit.
+        latencies.append(f"{KERNELS_US[kind] + latency:.0f}")
+    memory = [f"{each.nbytes >> 20:,}" for each in (layout, replace(layout, shrink=True))]
+    published = [str(us) for us in DEEP_EP_US.get(ranks, ())]
+    return [" / ".join(cell) for cell in ([str(ranks)], megabytes, messages, memory, latencies, published)]
+
+
+def main() -> None:
+    heads = [
+        "Ranks",
+        "Network MB",
+        "Messages",
+        "MiB, plain / shrinking",
+        "Modelled µs",
+        "DeepEP's published µs",
+    ]
+    for cells in [heads, ["---"] * len(heads), *(row(2**power) for power in range(3, 9))]:
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
