@@ -95,7 +95,8 @@ def test_skewed_routing_has_hot_experts_that_all_ranks_share():
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
-        (["no_such_module"], "is no installed module"),
+        (["no_such_module"], "is no module with a Buffer (No module named"),
+        (["json"], "has no attribute 'Buffer'"),
         (["--cap", 4], "raise the cap"),
         (["--max-sms", 1], "at least 2"),
         (["--seconds", "nan"], "positive and finite"),

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from ll_ep.backends.nvshmem import installation
-from ll_ep.tools.doctor import hardware, software
+from ll_ep.tools.doctor import Options, hardware, run_doctor, software
 from ll_ep.tools.doctor.findings import spans
 from ll_ep.tools.doctor.pairs import check_round_trips
+from ll_ep.tools.world import World
 
 from .commands import ROOT, finish, start
 from .ranks import on_ranks
@@ -80,6 +81,15 @@ def test_missing_nvshmem_fails_only_where_it_is_needed(monkeypatch):
         finding = software.check_nvshmem(is_needed)
         assert (finding.status, finding.detail) == (status, "NVSHMEM is not installed")
         assert "nvshmem-cu13" in finding.remedy
+
+
+def test_a_gpu_that_cannot_be_opened_is_a_finding(tmp_path, monkeypatch, capsys):
+    def refuse(world, device_type):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable\nadvice")
+
+    monkeypatch.setattr(World, "take_device", refuse)
+    assert run_doctor(Options(None, None, 10, as_json=False), World(0, 1, 0, tmp_path / "store")) == 1
+    assert re.search(r"FAIL +GPU .* busy or unavailable\n +-> Look in nvidia-smi", capsys.readouterr().out)
 
 
 def test_ranks_that_never_join_are_named():

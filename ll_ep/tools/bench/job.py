@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from importlib.util import find_spec
+from pkgutil import resolve_name
 
 import torch
 
@@ -43,8 +43,12 @@ class Job:
             raise ValueError(f"--cap is {self.cap}, but --tokens has {max(self.tokens)}: raise the cap")
         Settings.checked(1, self.device, self.backend, 1, self.max_sms, False, Links())
         for name in self.contenders:
-            if name not in built_in and not (name.isidentifier() and find_spec(name)):
-                raise ValueError(f"{name} is no installed module: name one, or any of {', '.join(built_in)}")
+            try:
+                if name not in built_in:
+                    resolve_name(f"{name}:Buffer")
+            except (ImportError, AttributeError, ValueError) as error:
+                remedy = f"name one, or any of {', '.join(built_in)}"
+                raise ValueError(f"{name} is no module with a Buffer ({error}): {remedy}") from None
 
 
 class Batch:

@@ -73,7 +73,7 @@ def save_plot(report: Report, path: Path) -> None:
         bars = axes.bar(places, times, width, label="{contender} ({format}, {timed})".format(**own[0]))
         axes.bar_label(bars, [f"{each:,.{1 if each < 100 else 0}f}" for each in times], fontsize=8)
     axes.set_xticks(range(len(counts)), list(map(str, counts)))
-    axes.set(xlabel="tokens per rank", ylabel="dispatch and combine, µs (lower is better)")
+    axes.set(xlabel="tokens per rank", ylabel="dispatch and combine, µs")
     axes.set_title(f"{title_of(report)}\n{caveat_of(report)}".strip(), fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=min(len(names), 4), frameon=False, fontsize=8)

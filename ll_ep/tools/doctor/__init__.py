@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch
@@ -73,8 +73,13 @@ def _examine(
 ) -> tuple[dict[int, list[Finding]], list[int]]:
     """The findings by rank, and the ranks that answered."""
     meeting, present = Rendezvous(group, None, options.timeout_s), list(range(world.ranks))
-    device = world.take_device(options.device)
     versions = software.check_versions()
+    try:
+        device, unusable = world.take_device(options.device), []
+    except RuntimeError as error:
+        remedy = "Look in nvidia-smi for a GPU that is full, or exclusive to another process, and in dmesg"
+        device, unusable = torch.device("cpu"), [Finding("GPU", FAIL, str(error).splitlines()[0], remedy)]
+        options = replace(options, device="cpu")
 
     def lose(error: RuntimeError, what: str, remedy: str) -> Finding:
         if not isinstance(error, PeerTimeout):
@@ -88,12 +93,12 @@ def _examine(
     except RuntimeError as error:
         remedy = "See its output. Give every rank the same MASTER_ADDR and WORLD_SIZE, or raise --timeout"
         joining = lose(error, "did not join within", remedy)
-        return {world.rank: [joining, versions, *_survey(options, world, device, 1)]}, present
+        return {world.rank: [joining, versions, *unusable, *_survey(options, world, device, 1)]}, present
 
     if len(set(builds)) > 1:
         versions = versions._replace(status=WARN, remedy="Install the same versions on every rank")
     machines = len(set(hosts))
-    ours = [Finding("ranks", OK, f"{world.ranks} joined, on {machines} machine(s)"), versions]
+    ours = [Finding("ranks", OK, f"{world.ranks} joined, on {machines} machine(s)"), versions, *unusable]
     ours += _survey(options, world, device, machines)
     ours += check_pairs(group, device, options.ranks_per_node, options.timeout_s)
     meeting.timeout *= TIMEOUTS_TO_FINISH
