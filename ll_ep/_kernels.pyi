@@ -1,4 +1,4 @@
-from .layout import BufferLayout, HandleLayout, Stages, WireLayout
+from .layout import BufferLayout, HandleLayout, ScalesLayout, Stages, WireLayout
 from .shape import Shape
 
 ARCHITECTURES: tuple[int, ...]
@@ -33,10 +33,25 @@ class Endpoint:
 
 class Plan:
     def __init__(
-        self, endpoint: Endpoint, shape: Shape, wire: WireLayout, handle: HandleLayout, /
+        self,
+        endpoint: Endpoint,
+        shape: Shape,
+        wire: WireLayout,
+        handle: HandleLayout,
+        scales: ScalesLayout,
+        /,
     ) -> None: ...
     def dispatch_send(
-        self, stream: int, handle: int, tokens: int, x: int, token_stride: int, ids: int, wide_ids: bool, /
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        x: int,
+        token_stride: int,
+        ids: int,
+        wide_ids: bool,
+        global_scale: int,
+        /,
     ) -> None: ...
     def dispatch_recv(
         self,
@@ -91,6 +106,12 @@ class Plan:
         x: int,
         expert_stride: int,
         row_stride: int,
+        far_rows: int,
+        sms: int,
+        signals: int,
+        signals_per_expert: int,
+        block_rows: int,
+        threshold: int,
         /,
     ) -> None: ...
     def combine_recv(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from .layout import VECTOR_BYTES
+
 ROW_TYPES = (torch.bfloat16,)
 ID_TYPES = (torch.int64, torch.int32)
 TOKEN_ROW_TYPES = (torch.bfloat16, torch.float16)
@@ -83,6 +85,32 @@ def check_scales(scales: torch.Tensor, tokens: int, device: torch.device) -> int
             "of a multiple of 4 bytes: expand or pad it"
         )
     return scales.shape[1] * scales.itemsize // 4
+
+
+def check_global_scale(scale: torch.Tensor, use_nvfp4: bool, device: torch.device) -> None:
+    if not use_nvfp4:
+        raise ValueError("x_global_scale belongs to NVFP4: pass use_nvfp4=True with it, or leave it out")
+    check_kind("x_global_scale", scale, (torch.float32,), device)
+    if scale.numel() != 1 and (not scale.numel() or any(scale.stride())):
+        raise ValueError(
+            f"x_global_scale has shape {list(scale.shape)}, but a token is quantised once for all its "
+            "experts: pass one value, the same on every rank"
+        )
+
+
+def check_read_in_place(name: str, rows: torch.Tensor) -> None:
+    if not has_vector_rows(rows):
+        raise ValueError(
+            f"{name} has strides {rows.stride()} and would have to be copied, which overlap=True cannot "
+            "do before the GEMM has written it: pass dense rows that start on 16 bytes"
+        )
+
+
+def has_vector_rows(rows: torch.Tensor) -> bool:
+    strides = rows.stride()
+    return (
+        strides[-1] == 1 and not (rows.data_ptr() | (strides[0] | strides[-2]) * rows.itemsize) % VECTOR_BYTES
+    )
 
 
 def check_cap(tokens: int, cap: int) -> None:

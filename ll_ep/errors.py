@@ -30,6 +30,7 @@ class Cause(IntEnum):
     OTHER_HANDLE = 3
     BAD_ID = 4
     OTHER_KIND = 5
+    NO_SIGNAL = 6
 
 
 class Fault(NamedTuple):
@@ -37,8 +38,8 @@ class Fault(NamedTuple):
     phase: int
     call: int
     peer: int
-    ours: int = 0  # Our signature or dispatch number. For a bad id, the token.
-    theirs: int = 0  # The peer's. For a bad id, the id.
+    ours: int = 0  # Our signature or dispatch number. A bad id's token, or a signal's index.
+    theirs: int = 0  # The peer's. That id, or the threshold.
 
     @property
     def place(self) -> str:
@@ -47,6 +48,12 @@ class Fault(NamedTuple):
 
 def error_for(faults: list[Fault], rank: int, timeout_s: float) -> RuntimeError:
     """One error for all of them. A disagreement comes first, since it can silence a peer later."""
+    if unsignalled := [fault for fault in faults if fault.cause == Cause.NO_SIGNAL]:
+        fault = unsignalled[0]
+        return RuntimeError(
+            f"rank {rank} waited timeout_s={timeout_s:g} in {fault.place} for signal {fault.ours} to reach "
+            f"{fault.theirs}: see that the GEMM runs on another stream, with these signals and blocks"
+        )
     disagreements = [fault for fault in faults if fault.cause not in (Cause.SILENCE, Cause.BAD_ID)]
     if disagreements:
         return RuntimeError(_disagreement(disagreements[0], rank))

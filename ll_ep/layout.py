@@ -20,6 +20,7 @@ KINDS = 2
 SLOTS = 2
 LINE_BYTES = 128
 VECTOR_BYTES = 16
+TILE_ROWS = 128
 MOST_PARTS = 16
 SHIPPING_BLOCKS = 128
 
@@ -54,7 +55,7 @@ class WireLayout:
             rows_offset = entries_offset + align(ENTRY_BYTES * max_entries(shape, 0))
         scales_offset = align(shape.value_bytes, VECTOR_BYTES)
         row_bytes = align(scales_offset + 4 * shape.scale_words)
-        combine_row_bytes = align(2 * shape.hidden)
+        combine_row_bytes = align(shape.combine_row_bytes)
         return WireLayout(
             entries_offset,
             rows_offset,
@@ -64,6 +65,24 @@ class WireLayout:
             combine_row_bytes=combine_row_bytes,
             combine_bytes=shape.cap * shape.topk * combine_row_bytes,
         )
+
+
+@dataclass(frozen=True)
+class ScalesLayout:
+    """The scales that an expert-major dispatch returns, as the experts' GEMMs read them. It counts words."""
+
+    expert_stride: int
+    word_stride: int
+    tile_stride: int = 0
+
+    @staticmethod
+    def of(shape: Shape) -> ScalesLayout:
+        if shape.format is Format.NVFP4:
+            tile = TILE_ROWS * shape.scale_words
+            return ScalesLayout(ceil_div(shape.expert_rows, TILE_ROWS) * tile, TILE_ROWS, tile)
+        # Column-major. TMA reads columns that start on 16 bytes; FP8's keep DeepEP's strides.
+        column = align(shape.expert_rows, 4) if shape.format is Format.MXFP8 else shape.expert_rows
+        return ScalesLayout(column * shape.scale_words, column)
 
 
 @dataclass(frozen=True)

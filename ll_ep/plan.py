@@ -2,10 +2,38 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
-from .layout import BufferLayout
-from .shape import Format, Shape
+from .layout import TILE_ROWS, BufferLayout, ScalesLayout
+from .shape import Format, Shape, ceil_div
+
+
+class TensorLayout(NamedTuple):
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def output_layouts(shape: Shape, experts: int) -> tuple[TensorLayout, TensorLayout | None]:
+    """Of an expert-major dispatch's values and scales."""
+    rows, hidden, words, scales = shape.expert_rows, shape.hidden, shape.scale_words, ScalesLayout.of(shape)
+    if shape.format is Format.NVFP4:
+        # As FlashInfer's masked GEMM takes them: the experts come last, though they lie outermost.
+        size = (32, 4, ceil_div(rows, TILE_ROWS), 4, words, experts)
+        strides = (16, 4, 4 * scales.tile_stride, 1, 4 * scales.word_stride, 4 * scales.expert_stride)
+        width = shape.value_bytes
+        return TensorLayout((rows, width, experts), (width, 1, rows * width), torch.uint8), TensorLayout(
+            size, strides, torch.float8_e4m3fn
+        )
+    values = TensorLayout((experts, rows, hidden), (rows * hidden, hidden, 1), torch.float8_e4m3fn)
+    if shape.format is Format.BF16:
+        return values._replace(dtype=torch.bfloat16), None
+    scale_type = torch.int32 if shape.format.has_byte_scales else torch.float32
+    return values, TensorLayout(
+        (experts, rows, words), (scales.expert_stride, 1, scales.word_stride), scale_type
+    )
 
 
 class Plan:
@@ -24,18 +52,12 @@ class Plan:
         self.owner = owner
         self.local_experts = shape.local_experts(rank)
         self.rows_size = (self.local_experts, shape.expert_rows, shape.hidden)
-        self._value_type = torch.bfloat16 if shape.format is Format.BF16 else torch.float8_e4m3fn
-        self._scale_type = torch.int32 if shape.format is Format.FP8_UE8M0 else torch.float32
-        self._scales_size = (self.local_experts, shape.expert_rows, shape.scale_words)
-        self._scales_strides = (shape.expert_rows * shape.scale_words, 1, shape.expert_rows)
+        self._values, self._scales = output_layouts(shape, self.local_experts)
 
     def new_outputs(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-        """Room for a dispatch's values, scales (column-major, as the GEMMs want) and counts."""
-        values = torch.empty(self.rows_size, dtype=self._value_type, device=self.device)
-        counts = torch.empty(self.local_experts, dtype=torch.int32, device=self.device)
-        if self.shape.format is Format.BF16:
-            return values, None, counts
-        scales = torch.empty_strided(
-            self._scales_size, self._scales_strides, dtype=self._scale_type, device=self.device
-        )
-        return values, scales, counts
+        """Room for an expert-major dispatch's values, scales and counts."""
+        scales = None if self._scales is None else self._new(*self._scales)
+        return self._new(*self._values), scales, self._new((self.local_experts,), (1,), torch.int32)
+
+    def _new(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(size, strides, dtype=dtype, device=self.device)

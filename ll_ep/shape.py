@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 
 MAX_RANKS = 256
 MAX_EXPERTS = 4096
@@ -14,36 +14,57 @@ MAX_HIDDEN = 32768
 MAX_CAP = 65536
 HIDDEN_MULTIPLE = 8
 VALUES_PER_SCALE = 128
-EXPONENTS_PER_WORD = 4
+SCALES_PER_WORD = 4  # Where a scale is a byte.
 MAX_SCALE_WORDS = 1023
 
-# What ranks must agree on, as the caller spells it: its bits in the signature, of 62, and its unit.
+# What ranks must agree on, as the caller spells it: its bits in the signature, of 62, its least and its unit.
 SIGNATURE_FIELDS = {
-    "hidden": (13, HIDDEN_MULTIPLE),
-    "num_experts": (13, 1),
-    "num_max_dispatch_tokens_per_rank": (17, 1),
-    "format": (3, 1),
-    "top-k": (6, 1),
-    "bytes of scales": (10, 4),
+    "hidden": (12, HIDDEN_MULTIPLE, HIDDEN_MULTIPLE),
+    "num_experts": (13, 0, 1),
+    "num_max_dispatch_tokens_per_rank": (17, 0, 1),
+    "format": (4, 0, 1),
+    "top-k": (6, 0, 1),
+    "bytes of scales": (10, 0, 4),
 }
 
 
 class Format(IntEnum):
+    """A combine that sends its rows as they are has the format of its dispatch."""
+
     BF16 = 0
     FP8 = 1
     FP8_ROUND_SCALE = 2
     FP8_UE8M0 = 3
-    TOKENS_BF16 = 4
-    TOKENS_FP16 = 5
-    TOKENS_QUANTISED = 6
+    MXFP8 = 4
+    NVFP4 = 5
+    COMBINE_FP8 = 6
+    COMBINE_LOGFMT = 7
+    TOKENS_BF16 = 8
+    TOKENS_FP16 = 9
+    TOKENS_QUANTISED = 10
 
     @property
     def is_token_major(self) -> bool:
         return self >= Format.TOKENS_BF16
 
+    @property
+    def values_per_scale(self) -> int:
+        return {Format.MXFP8: 32, Format.NVFP4: 16}.get(self, VALUES_PER_SCALE)
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self in (Format.FP8_UE8M0, Format.MXFP8, Format.NVFP4)
+
     @staticmethod
-    def from_flags(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> Format:
-        # The other two flags describe FP8's scales. Engines pass them with BF16 too, which has none.
+    @cache
+    def from_flags(
+        use_fp8: bool, round_scale: bool, use_ue8m0: bool, use_mxfp8: bool = False, use_nvfp4: bool = False
+    ) -> Format:
+        if use_mxfp8 and use_nvfp4:
+            raise ValueError("use_mxfp8 and use_nvfp4 are two formats: pass only one")
+        # Engines leave use_fp8 at its default with these, and pass FP8's scale options with any format.
+        if use_mxfp8 or use_nvfp4:
+            return Format.MXFP8 if use_mxfp8 else Format.NVFP4
         if not use_fp8:
             return Format.BF16
         if use_ue8m0 and not round_scale:
@@ -109,6 +130,8 @@ class Shape:
 
     @cached_property
     def value_bytes(self) -> int:
+        if self.format is Format.NVFP4:
+            return self.hidden // 2
         is_16_bit = self.format in (Format.BF16, Format.TOKENS_BF16, Format.TOKENS_FP16)
         return 2 * self.hidden if is_16_bit else self.hidden
 
@@ -116,8 +139,14 @@ class Shape:
     def scale_words(self) -> int:
         if self.format is Format.BF16 or self.format.is_token_major:
             return self.given_scale_words
-        scales = ceil_div(self.hidden, VALUES_PER_SCALE)
-        return ceil_div(scales, EXPONENTS_PER_WORD) if self.format is Format.FP8_UE8M0 else scales
+        scales = ceil_div(self.hidden, self.format.values_per_scale)
+        return ceil_div(scales, SCALES_PER_WORD) if self.format.has_byte_scales else scales
+
+    @cached_property
+    def combine_row_bytes(self) -> int:
+        if self.format not in (Format.COMBINE_FP8, Format.COMBINE_LOGFMT):
+            return 2 * self.hidden
+        return self.hidden + 4 * self.scale_words + (self.format is Format.COMBINE_LOGFMT) * self.hidden // 4
 
     @cached_property
     def signature(self) -> int:
@@ -125,14 +154,14 @@ class Shape:
         topk = self.topk if self.format.is_token_major else 0
         values = (self.hidden, self.experts, self.cap, self.format, topk, 4 * self.given_scale_words)
         packed = 0
-        for value, (bits, unit) in zip(values, SIGNATURE_FIELDS.values(), strict=True):
-            packed = packed << bits | value // unit
+        for value, (bits, least, unit) in zip(values, SIGNATURE_FIELDS.values(), strict=True):
+            packed = packed << bits | (value - least) // unit
         return packed
 
 
 def read_signature(signature: int) -> dict[str, str]:
     fields = {}
-    for name, (bits, unit) in reversed(SIGNATURE_FIELDS.items()):
+    for name, (bits, least, unit) in reversed(SIGNATURE_FIELDS.items()):
         signature, value = divmod(signature, 1 << bits)
-        fields[name] = Format(value).name if name == "format" else str(value * unit)
+        fields[name] = Format(value).name if name == "format" else str(least + value * unit)
     return dict(reversed(fields.items()))

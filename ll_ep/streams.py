@@ -60,6 +60,15 @@ class StreamOrder:
             self._stream, self._handle = stream, handle
         return handle
 
+    def enter_beside(self) -> int:
+        """As enter(), with no wait, which would also be for the GEMM that this call is to overlap.
+
+        So the caller must have put the current stream behind that call.
+        """
+        self._stream = torch.cuda.current_stream(self._index)
+        self._handle = self._stream.cuda_stream
+        return self._handle
+
     def protect(self, *tensors: torch.Tensor | None) -> None:
         """Keep the allocator from reusing tensors from other streams while the entered one needs them."""
         for tensor in tensors:

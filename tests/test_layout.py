@@ -61,7 +61,11 @@ def test_every_shape_fits_its_hint_and_nothing_smaller():
             assert wire.rows_offset - wire.entries_offset >= 8 * shape.cap * min(32, most_experts)
         assert shape.value_bytes <= wire.scales_offset <= wire.row_bytes - 4 * shape.scale_words
         assert wire.rows_offset + shape.cap * wire.row_bytes <= buffer.inbox_bytes
-        assert shape.cap * shape.topk * 2 * shape.hidden <= wire.combine_bytes <= buffer.combine_slot_bytes
+        assert (
+            shape.cap * shape.topk * shape.combine_row_bytes
+            <= wire.combine_bytes
+            <= buffer.combine_slot_bytes
+        )
         starts = (
             buffer.mailboxes_offset,
             buffer.inboxes_offset,

@@ -80,8 +80,8 @@ def test_a_refused_combine_changes_no_state(rank):
     ]
     if rank.index == 0:
         refuses(trip.buffer.low_latency_combine, good, mistakes)
-        with pytest.raises(NotImplementedError, match="use_logfmt"):
-            trip.combine(use_logfmt=True)
+        with pytest.raises(ValueError, match="two formats"):
+            trip.combine(use_logfmt=True, use_fp8=True)
     trip.finish()
 
 

@@ -8,6 +8,10 @@ enum class Format : int {
   kFp8,
   kFp8RoundScale,
   kFp8Ue8m0,
+  kMxfp8,
+  kNvfp4,
+  kCombineFp8,
+  kCombineLogfmt,
   kTokensBf16,
   kTokensFp16,
   kTokensQuantised

@@ -64,6 +64,13 @@ __device__ __forceinline__ uint32_t load_between_blocks(const uint32_t* source) 
   return value;
 }
 
+// Pairs with the release by which another kernel on this GPU publishes its results.
+__device__ __forceinline__ uint32_t acquire_between_kernels(const uint32_t* source) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
+}
+
 // Lighter than __threadfence_system(), which is sequentially consistent.
 __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
@@ -119,11 +126,18 @@ __device__ __forceinline__ uint64_t wall_clock_ns() {
   return now;
 }
 
-// Every kernel's first step. Programmatic dependent launch overlaps a kernel's start with its
-// predecessor; this waits until that one is complete, so that stream order holds as usual.
-__device__ __forceinline__ void follow_previous_kernel() {
+// Programmatic dependent launch overlaps a kernel's start with its predecessor. This waits until that one
+// is complete, so that stream order holds as usual.
+__device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Nearly every kernel's first step. It also lets the next kernel's blocks take their SMs.
+__device__ __forceinline__ void follow_previous_kernel() {
+  wait_for_previous_kernel();
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

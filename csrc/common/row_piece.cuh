@@ -26,6 +26,18 @@ class RowPiece {
       if (i * kWarpSize < span_) target[i * kWarpSize] = held_[i];
   }
 
+  // The whole warp calls `visit(vector, index in the row, exists)` for each of its runs of 32, padded with
+  // zeros.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < RowSplit::kVectorsPerLane; ++i) {
+      const bool exists = i * kWarpSize < span_;
+      if (i * kWarpSize < span_ + lane_index())
+        visit(exists ? held_[i] : Vector{}, first_ + i * kWarpSize, exists);
+    }
+  }
+
  private:
   unsigned first_;
   int span_;

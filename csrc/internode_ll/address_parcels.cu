@@ -27,17 +27,18 @@ __device__ __forceinline__ Sums sum_over_block(int value) {
   return sums;
 }
 
-__device__ __forceinline__ Lines first_return_place(const AddressParcels& params, int peer) {
+__device__ __forceinline__ uint32_t first_return_row_of(const AddressParcels& params, int peer) {
   const Window& window = params.window;
   const Shape& shape = params.shape;
-  if (window.writer_region) return peer * window.writer_region;
+  if (window.writer_region) return 0;
   int earlier_rows = 0;
   for (int index = threadIdx.x; index < params.tokens * shape.topk.value; index += blockDim.x) {
     const int expert = params.handle.sent[index].expert;
     if (expert >= 0 && expert < shape.experts.first_of(peer))
       earlier_rows += window.topology().is_far(shape.experts.rank_of(expert));
   }
-  return params.network.far_rows + sum_over_block(earlier_rows).total * shape.combine_row_size;
+  // Past the rows that near peers may write.
+  return params.tokens * shape.topk.value + sum_over_block(earlier_rows).total;
 }
 
 __device__ __forceinline__ void write_picks(const AddressParcels& params, int peer, int token, Pick* picks) {
@@ -57,7 +58,7 @@ __device__ __forceinline__ void address(const AddressParcels& params, int peer, 
   const int topk = shape.topk.value;
   const int first_expert = shape.experts.first_of(peer);
   const unsigned experts = shape.experts.first_of(peer + 1) - first_expert;
-  const Lines return_place = first_return_place(params, peer);
+  const uint32_t first_return_row = first_return_row_of(params, peer);
   int* const counts = reinterpret_cast<int*>(parcel.routing());
   if (!shape.is_token_major())
     for (unsigned expert = threadIdx.x; expert < experts; expert += blockDim.x) counts[expert] = 0;
@@ -76,7 +77,7 @@ __device__ __forceinline__ void address(const AddressParcels& params, int peer, 
     if (theirs) parcel.tokens(shape)[row] = token;
     for (; theirs; theirs &= theirs - 1, ++position) {
       Sent& each = sent[__ffs(theirs) - 1];
-      each.returns_at = return_place + position * shape.combine_row_size;
+      each.return_row = first_return_row + position;
       if (shape.is_token_major()) {
         write_picks(params, peer, token, reinterpret_cast<Pick*>(parcel.routing()) + row * topk);
       } else {
@@ -88,7 +89,8 @@ __device__ __forceinline__ void address(const AddressParcels& params, int peer, 
     rows += sums.total >> 16;
     entries += sums.total & 0xffff;
   }
-  if (threadIdx.x == 0) parcel.entries = entries, parcel.rows = rows, parcel.return_place = return_place;
+  if (threadIdx.x == 0)
+    parcel.entries = entries, parcel.rows = rows, parcel.first_return_row = first_return_row;
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1)

@@ -63,6 +63,7 @@ struct Endpoint {
     preload_token_send();
     preload_token_recv();
     preload_combine_send();
+    preload_combine_send_signalled();
     preload_combine_recv();
     preload_gate();
     preload_address_parcels();
@@ -71,11 +72,8 @@ struct Endpoint {
   void connect(const py::object& layout, const py::object& stages, Address gate, Address ship_dispatch,
                Address ship_combine) {
     network = {reinterpret_cast<FarMailbox*>(window.base + field<int64_t>(layout, "far_mailboxes_offset")),
-               field(stages, "far_peers"),
-               field(stages, "parts"),
-               lines(layout, "staging_offset"),
-               lines(stages, "stage_bytes"),
-               lines(layout, "shared_rows_bytes")};
+               field(stages, "far_peers"), field(stages, "parts"), lines(layout, "staging_offset"),
+               lines(stages, "stage_bytes")};
     network_kernels = {at<CUfunc_st>(gate), at<CUfunc_st>(ship_dispatch), at<CUfunc_st>(ship_combine)};
   }
 
@@ -95,6 +93,7 @@ struct Endpoint {
     };
     for (int peer = 0; peer < window.ranks; ++peer) add(report.peers[peer], peer);
     add(report.bad_id, window.rank);
+    add(report.no_signal, window.rank);
     return found;
   }
 };
@@ -102,7 +101,8 @@ struct Endpoint {
 // All that calls of one shape share, worked out once.
 class Plan {
  public:
-  Plan(const Endpoint& endpoint, const py::object& shape, const py::object& wire, const py::object& handle)
+  Plan(const Endpoint& endpoint, const py::object& shape, const py::object& wire, const py::object& handle,
+       const py::object& scales)
       : window_(endpoint.window),
         network_(endpoint.network),
         network_kernels_(endpoint.network_kernels),
@@ -122,6 +122,8 @@ class Plan {
                field<uint32_t>(handle, "local_experts"),
                field<uint32_t>(shape, "expert_rows"),
                field<uint32_t>(handle, "max_routes")},
+        scales_{nullptr, field<uint32_t>(scales, "expert_stride"), field<uint32_t>(scales, "word_stride"),
+                field<uint32_t>(scales, "tile_stride")},
         sent_(field<int64_t>(handle, "sent_offset")),
         ranges_(field<int64_t>(handle, "ranges_offset")),
         sources_(field<int64_t>(handle, "sources_offset")),
@@ -131,11 +133,11 @@ class Plan {
         parcel_size_(lines(handle, "parcel_bytes")) {}
 
   void dispatch_send(Address stream, Address handle, int tokens, Address x, int64_t token_stride, Address ids,
-                     bool wide_ids) const {
+                     bool wide_ids, Address global_scale) const {
     const Ids choices{at<int>(ids), wide_ids};
     gate(stream, Phase::kDispatchSend, handle, handle);
     launch_dispatch_send(on(stream), {window_, shape_, handle_at(handle), at<uint4>(x), vectors(token_stride),
-                                      choices, tokens});
+                                      choices, tokens, at<float>(global_scale)});
     ship_dispatch(stream, handle, choices, nullptr, tokens);
   }
 
@@ -144,16 +146,17 @@ class Plan {
                      int64_t waited_stride) const {
     const Counters<int64_t> waited_ns{at<int64_t>(waited), waited_stride};
     gate(stream, Phase::kDispatchReceive, handle, handle, waited_ns);
-    launch_dispatch_recv(on(stream),
-                         {window_,
-                          shape_,
-                          handle_at(handle),
-                          at(values),
-                          at<uint32_t>(scales),
-                          at<int>(counts),
-                          {at<int>(cumulative), cumulative_stride},
-                          waited_ns},
-                         expected_routes(tokens));
+    launch_dispatch_recv(
+        on(stream),
+        {window_,
+         shape_,
+         handle_at(handle),
+         at(values),
+         {at<uint32_t>(scales), scales_.expert_stride, scales_.word_stride, scales_.tile_stride},
+         at<int>(counts),
+         {at<int>(cumulative), cumulative_stride},
+         waited_ns},
+        expected_routes(tokens));
   }
 
   void token_send(Address stream, Address handle, int tokens, Address values, Address scales, Address ids,
@@ -190,16 +193,28 @@ class Plan {
   }
 
   void combine_send(Address stream, Address handle, int tokens, Address epoch, Address x,
-                    int64_t expert_stride, int64_t row_stride) const {
-    const ExpertRows rows{at<uint4>(x), vectors(expert_stride), vectors(row_stride)};
+                    int64_t expert_stride, int64_t row_stride, Address far_rows, int sms, Address signals,
+                    uint32_t signals_per_expert, int block_rows, uint32_t threshold) const {
+    Launcher launcher = on(stream);
+    launcher.max_sms = std::min(launcher.max_sms, sms);
+    const CombineSend params{window_,
+                             shape_,
+                             handle_at(handle),
+                             at<Epoch>(epoch),
+                             {at<uint4>(x), vectors(expert_stride), vectors(row_stride)},
+                             at(far_rows),
+                             {at<uint32_t>(signals), signals_per_expert, Divisor(block_rows), threshold}};
     gate(stream, Phase::kCombineSend, handle, epoch);
-    // Far peers first, since the network is the slower link.
-    if (network_.far_peers)
-      on(stream).launch(network_kernels_.ship_combine, shipping_grid(),
-                        ShipCombine{window_, network_, shape_, handle_at(handle), at<Epoch>(epoch), rows,
-                                    Divisor(shape_.combine_row_size)});
-    launch_combine_send(on(stream), {window_, shape_, handle_at(handle), at<Epoch>(epoch), rows},
-                        expected_routes(tokens));
+    // Far peers come first, since the network is the slower link, unless the send has to ready their rows.
+    const bool ships_first = !signals && !far_rows;
+    if (ships_first) ship_combine(launcher, params);
+    if (signals) {
+      launch_combine_send_signalled(launcher, params);
+    } else {
+      launch_combine_send(launcher, params, expected_routes(tokens));
+    }
+    // After the last signal, the GEMM has no more use for its SMs.
+    if (!ships_first) ship_combine(signals ? on(stream) : launcher, params);
   }
 
   void combine_recv(Address stream, Address handle, int tokens, Address epoch, Address ids, bool wide_ids,
@@ -235,12 +250,19 @@ class Plan {
     launch_address_parcels(on(stream),
                            {window_, network_, shape_, handle_at(handle), outbox, ids, weights, tokens});
     on(stream).launch(
-        network_kernels_.ship_dispatch, shipping_grid(),
+        network_kernels_.ship_dispatch, shipping_grid(launcher_),
         ShipDispatch{window_, network_, shape_, handle_at(handle), outbox, Divisor(shape_.row_size)});
   }
 
-  Grid shipping_grid() const {
-    return Grid::of(std::min(network_.far_peers * network_.parts, launcher_.max_sms), Grid::kMaxWarps);
+  void ship_combine(const Launcher& launcher, const CombineSend& send) const {
+    if (!network_.far_peers) return;
+    launcher.launch(network_kernels_.ship_combine, shipping_grid(launcher),
+                    ShipCombine{window_, network_, shape_, send.handle, send.epoch, send.x, send.far_rows,
+                                Divisor(shape_.combine_row_size)});
+  }
+
+  Grid shipping_grid(const Launcher& launcher) const {
+    return Grid::of(std::min(network_.far_peers * network_.parts, launcher.max_sms), Grid::kMaxWarps);
   }
 
   // If every rank has as many tokens as this one.
@@ -269,6 +291,7 @@ class Plan {
   NetworkKernels network_kernels_;
   Launcher launcher_;
   Shape shape_;
+  Scales scales_;
   int64_t sent_, ranges_, sources_, routes_, far_routes_, outbox_;
   Lines parcel_size_;
 };
@@ -293,7 +316,7 @@ PYBIND11_MODULE(_kernels, module) {
       .def("connect", &Endpoint::connect)
       .def("new_faults", &Endpoint::new_faults);
   py::class_<Plan>(module, "Plan", py::module_local())
-      .def(py::init<const Endpoint&, py::object, py::object, py::object>())
+      .def(py::init<const Endpoint&, py::object, py::object, py::object, py::object>())
       .def("dispatch_send", &Plan::dispatch_send)
       .def("dispatch_recv", &Plan::dispatch_recv)
       .def("token_send", &Plan::token_send)

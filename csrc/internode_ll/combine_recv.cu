@@ -1,11 +1,10 @@
 // Sums each token's returned rows in FP32 and in top-k order. Token-major rows come weighted already.
-#include "common/formats.cuh"
+#include "internode_ll/combine_formats.cuh"
 #include "internode_ll/handshake.cuh"
 #include "internode_ll/kernels.h"
 
 namespace ll_ep::internode_ll {
 
-constexpr int kRowsInFlight = 8;
 constexpr int kMaxNarrowWarps = 8;
 
 // One of a token's top-k choices, in lane k, as loaded.
@@ -23,6 +22,58 @@ struct Term {
 
 constexpr Term kAbsent{offsetof(LocalState, zeros) / kLineBytes, 0.0f};
 
+// How a lane reads its `Sum` of rows that came as they were.
+template <typename Vector, typename OutputPair>
+class PlainRows {
+ public:
+  using Sum = Vector;
+  using Pair = OutputPair;
+  using Held = Vector;
+  static constexpr int kInFlight = 8;
+  static constexpr Lines kChunkSize = sizeof(Vector) * kWarpSize / kLineBytes;
+
+  __device__ __forceinline__ PlainRows(const CombineRecv& params, uint32_t, bool in_row)
+      : column_(ptx::pinned(params.window.base + (in_row ? lane_index() * sizeof(Vector) : 0))) {}
+
+  __device__ __forceinline__ Held load(Lines place) const {
+    return ptx::load_streaming(advance<Vector>(column_, place));
+  }
+
+  template <int kPairs>
+  __device__ __forceinline__ static void decode(const Held& held, float2 (&pairs)[kPairs]) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = Pair::unpack(reinterpret_cast<const uint32_t*>(&held)[i]);
+  }
+
+ private:
+  char* column_;
+};
+
+// The same for a format of combine_formats.cuh.
+template <typename Encoded>
+class EncodedRows {
+ public:
+  using Sum = uint4;
+  using Pair = Bf16Pair;
+  using Held = Encoded;
+  static constexpr int kInFlight = Encoded::kRowsInFlight;
+  static constexpr Lines kChunkSize = 0;
+
+  __device__ __forceinline__ EncodedRows(const CombineRecv& params, uint32_t vector, bool in_row)
+      : params_(params), vector_(in_row ? vector : 0) {}
+
+  __device__ __forceinline__ Held load(Lines place) const {
+    if (place == kAbsent.place) return Encoded::zeros();
+    return Encoded::load(advance(params_.window.base, place), vector_, params_.shape.hidden);
+  }
+
+  __device__ __forceinline__ static void decode(const Held& held, Decoded& pairs) { held.decode(pairs); }
+
+ private:
+  const CombineRecv& params_;
+  uint32_t vector_;
+};
+
 template <bool kTokenMajor>
 __device__ __forceinline__ Choice load_choice(const CombineRecv& params, int item) {
   const int token = params.chunks.quotient(item);
@@ -36,12 +87,12 @@ __device__ __forceinline__ Choice load_choice(const CombineRecv& params, int ite
   }
 }
 
-template <typename Vector>
+template <typename Rows>
 __device__ __forceinline__ Term find_term(const CombineRecv& params, Epoch epoch, int item,
                                           const Choice& choice) {
   const Shape& shape = params.shape;
   const int expert = params.ids.narrow(choice.id);
-  Lines row = choice.sent.returns_at;
+  uint32_t row = choice.sent.return_row;
   bool was_sent = true;
   // An expert that was chosen twice returned one row.
   if (LL_EP_UNLIKELY(__any_sync(kAllLanes, expert != choice.sent.expert))) {
@@ -55,9 +106,9 @@ __device__ __forceinline__ Term find_term(const CombineRecv& params, Epoch epoch
       report_bad_id(params.window, Phase::kCombineReceive, epoch, params.chunks.quotient(item),
                     params.ids.whole(choice.id));
   }
-  constexpr Lines kChunkSize = sizeof(Vector) * kWarpSize / kLineBytes;
-  const Lines place =
-      params.window.combine_slot(slot_of(epoch)) + row + params.chunks.remainder(item) * kChunkSize;
+  const int writer = LL_EP_UNLIKELY(params.window.writer_region) ? shape.experts.rank_of(max(expert, 0)) : 0;
+  const Lines place = params.window.combine_rows(slot_of(epoch), writer) + row * shape.combine_row_size +
+                      params.chunks.remainder(item) * Rows::kChunkSize;
   return was_sent && shape.experts.contains(expert) ? Term{place, choice.weight} : Term{kAbsent};
 }
 
@@ -69,44 +120,42 @@ __device__ __forceinline__ bool is_from_absent_peer(const CombineRecv& params, i
   return params.shape.experts.contains(expert) && !present[params.shape.experts.rank_of(expert)];
 }
 
-// `column` is this lane's place within a chunk.
-template <typename Vector, typename Pair>
-__device__ __forceinline__ Vector weighted_sum(char* column, int topk, const Term& term) {
-  constexpr int kPairs = sizeof(Vector) / sizeof(uint32_t);
-  union Pairs {
-    Vector vector;
-    uint32_t pair[kPairs];
-  };
+template <typename Rows>
+__device__ __forceinline__ typename Rows::Sum weighted_sum(const Rows& rows, int topk, const Term& term) {
+  constexpr int kPairs = sizeof(typename Rows::Sum) / sizeof(uint32_t);
   float2 sums[kPairs] = {};
   int first = 0;
 #pragma unroll 1
   do {
-    Pairs rows[kRowsInFlight];
+    typename Rows::Held held[Rows::kInFlight];
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i)
-      rows[i].vector =
-          ptx::load_streaming(advance<Vector>(column, __shfl_sync(kAllLanes, term.place, first + i)));
+    for (int i = 0; i < Rows::kInFlight; ++i)
+      held[i] = rows.load(__shfl_sync(kAllLanes, term.place, first + i));
     __syncwarp();  // Keeps the compiler from sinking loads into the arithmetic.
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
+    for (int i = 0; i < Rows::kInFlight; ++i) {
       const float weight = __shfl_sync(kAllLanes, term.weight, first + i);
+      float2 values[kPairs];
+      Rows::decode(held[i], values);
+      // No fused multiply-add, so that the sum equals that of every other backend bit for bit.
 #pragma unroll
-      for (int j = 0; j < kPairs; ++j) {
-        // No fused multiply-add, so that the sum equals that of every other backend bit for bit.
-        const float2 values = Pair::unpack(rows[i].pair[j]);
-        sums[j] = {__fadd_rn(sums[j].x, __fmul_rn(values.x, weight)),
-                   __fadd_rn(sums[j].y, __fmul_rn(values.y, weight))};
-      }
+      for (int j = 0; j < kPairs; ++j)
+        sums[j] = {__fadd_rn(sums[j].x, __fmul_rn(values[j].x, weight)),
+                   __fadd_rn(sums[j].y, __fmul_rn(values[j].y, weight))};
     }
-  } while ((first += kRowsInFlight) < topk);
-  Pairs rounded;
+  } while ((first += Rows::kInFlight) < topk);
+  union {
+    typename Rows::Sum sum;
+    uint32_t pair[kPairs];
+  } rounded;
 #pragma unroll
-  for (int j = 0; j < kPairs; ++j) rounded.pair[j] = Pair::pack(sums[j]);
-  return rounded.vector;
+  for (int j = 0; j < kPairs; ++j) rounded.pair[j] = Rows::Pair::pack(sums[j]);
+  return rounded.sum;
 }
 
-template <typename Vector, typename Pair, bool kTokenMajor>
+template <typename Rows, bool kTokenMajor>
 __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_constant__ CombineRecv params) {
+  using Vector = typename Rows::Sum;
   __shared__ bool present[kMaxRanks];
   const Shape& shape = params.shape;
   const Deal deal(gridDim.x);
@@ -124,7 +173,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_cons
                           saw_absence |= !is_present;
                         });
   Term term;
-  if (deal.first < items) term = find_term<Vector>(params, epoch, deal.first, first_choice);
+  if (deal.first < items) term = find_term<Rows>(params, epoch, deal.first, first_choice);
   const bool any_absent = __syncthreads_or(saw_absence);
 
 #pragma unroll 1
@@ -133,29 +182,30 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_cons
       term = Term{kAbsent};
     const uint32_t vector = params.chunks.remainder(item) * kWarpSize + lane_index();
     const bool in_row = vector < row_vectors;
-    const Vector sum = weighted_sum<Vector, Pair>(
-        ptx::pinned(params.window.base + (in_row ? lane_index() * sizeof(Vector) : 0)), shape.topk.value,
-        term);
+    const Vector sum = weighted_sum(Rows(params, vector, in_row), shape.topk.value, term);
     if (in_row)
       reinterpret_cast<Vector*>(params.out)[params.chunks.quotient(item) * row_vectors + vector] = sum;
     item += deal.step;
-    if (item < items) term = find_term<Vector>(params, epoch, item, load_choice<kTokenMajor>(params, item));
+    if (item < items) term = find_term<Rows>(params, epoch, item, load_choice<kTokenMajor>(params, item));
   }
   mark_drained<kCombine>(params.window, epoch);
 }
 
 template <typename Vector>
 auto kernel_for(Format format) {
-  if (format == Format::kTokensBf16) return combine_recv<Vector, Bf16Pair, true>;
-  if (format == Format::kTokensFp16) return combine_recv<Vector, Fp16Pair, true>;
-  return combine_recv<Vector, Bf16Pair, false>;
+  if (format == Format::kCombineFp8) return combine_recv<EncodedRows<Fp8Vector>, false>;
+  if (format == Format::kCombineLogfmt) return combine_recv<EncodedRows<LogfmtVector>, false>;
+  if (format == Format::kTokensBf16) return combine_recv<PlainRows<Vector, Bf16Pair>, true>;
+  if (format == Format::kTokensFp16) return combine_recv<PlainRows<Vector, Fp16Pair>, true>;
+  return combine_recv<PlainRows<Vector, Bf16Pair>, false>;
 }
 
 void launch_combine_recv(const Launcher& launcher, CombineRecv params) {
   const int row_bytes = params.shape.hidden * sizeof(uint16_t);
   const auto chunks_of = [&](int vector_bytes) { return ceil_div(row_bytes, vector_bytes * kWarpSize); };
   // While SMs are to spare, narrow vectors shorten each warp's arithmetic.
-  const bool narrow = params.tokens * chunks_of(sizeof(uint32_t)) <= kMaxNarrowWarps * launcher.max_sms;
+  const bool narrow = !params.shape.is_compressed_combine() &&
+                      params.tokens * chunks_of(sizeof(uint32_t)) <= kMaxNarrowWarps * launcher.max_sms;
   params.chunks = Divisor(chunks_of(narrow ? sizeof(uint32_t) : sizeof(uint4)));
   const Grid grid(params.tokens * params.chunks.value, launcher.max_sms, params.window.ranks);
   launcher.launch(narrow ? kernel_for<uint32_t>(params.shape.format) : kernel_for<uint4>(params.shape.format),
@@ -163,7 +213,8 @@ void launch_combine_recv(const Launcher& launcher, CombineRecv params) {
 }
 
 void preload_combine_recv() {
-  for (const Format format : {Format::kBf16, Format::kTokensBf16, Format::kTokensFp16}) {
+  for (const Format format : {Format::kBf16, Format::kCombineFp8, Format::kCombineLogfmt, Format::kTokensBf16,
+                              Format::kTokensFp16}) {
     preload(kernel_for<uint32_t>(format));
     preload(kernel_for<uint4>(format));
   }

@@ -1,16 +1,11 @@
 // Writes each row of the experts' output to its token's rank, if that is near.
-#include "common/row_piece.cuh"
-#include "internode_ll/handshake.cuh"
-#include "internode_ll/kernels.h"
+#include "internode_ll/returning.cuh"
 
 namespace ll_ep::internode_ll {
 
-__device__ __forceinline__ bool is_in_bounds(const CombineSend& params, const Route& route) {
-  return ExpertRows::contains(params.shape, route) & (route.rank < params.window.ranks) &
-         (route.returns_at <= params.window.combine_slot_size - params.shape.combine_row_size);
-}
-
-__global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_constant__ CombineSend params) {
+template <typename Encoded>
+__global__ void __launch_bounds__(std::is_same_v<Encoded, Unchanged> ? kMaxThreads : kRoomyWarps * kWarpSize,
+                                  1) combine_send(const __grid_constant__ CombineSend params) {
   __shared__ Send send;
   const Window& window = params.window;
   const Shape& shape = params.shape;
@@ -41,8 +36,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
 
 #pragma unroll 1
   for (int item = deal.first + deal.step;; item += deal.step) {
-    if (loaded && send.is_live(route.rank))
-      piece.store(send.on(window, route.rank, window.combine_slot(slot_of(send.epoch)) + route.returns_at));
+    if (loaded) return_piece<Encoded>(params, send, route, pieces.quotient(item - deal.step), piece);
     if (item >= items) break;
     route = params.handle.routes[pieces.quotient(item)];
     loaded = load_piece(item);
@@ -52,17 +46,23 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_send(const __grid_cons
   close_send<kCombine>(window, send, stamps);
 }
 
-void launch_combine_send(const Launcher& launcher, CombineSend params, int expected_routes) {
-  params.split = RowSplit(params.shape.hidden * sizeof(uint16_t) / sizeof(uint4));
+auto combine_send_for(Format format) {
+  return by_combine_format(format, [](auto encoded) { return combine_send<decltype(encoded)>; });
+}
 
+void launch_combine_send(const Launcher& launcher, CombineSend params, int expected_routes) {
+  complete(params);
   const int max_blocks = std::min(launcher.max_sms, kStamps);
   const int peer_warps = ceil_div(params.window.ranks, kWarpSize);
   Grid grid(expected_routes * params.split.pieces.value, max_blocks, peer_warps);
   grid.blocks = max_blocks;  // Peers may have far more tokens than this rank.
   grid.widen_to(kMinCopyWarps);
-  launcher.launch(combine_send, grid, params);
+  if (params.shape.is_compressed_combine()) grid.warps = std::min(grid.warps, kRoomyWarps);
+  launcher.launch(combine_send_for(params.shape.format), grid, params);
 }
 
-void preload_combine_send() { preload(combine_send); }
+void preload_combine_send() {
+  for (const Format format : kCombineFormats) preload(combine_send_for(format));
+}
 
 }  // namespace ll_ep::internode_ll

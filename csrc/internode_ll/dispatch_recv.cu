@@ -25,11 +25,9 @@ __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, co
   const char* row = advance(window.base, inbox + list.rows_offsets[source] + entry.row() * shape.row_size);
   RowPiece<Vector> values;
   values.load(row, params.split, piece);
-  // A piece is at most 4,096 values, so one scale per lane covers the row.
-  const uint32_t scale = piece * kWarpSize + lane_index();
-  const bool has_scale = scale < shape.scale_words;
-  const uint32_t scale_word =
-      has_scale ? reinterpret_cast<const uint32_t*>(row + shape.scales_offset)[scale] : 0;
+  const uint32_t* const row_scales = reinterpret_cast<const uint32_t*>(row + shape.scales_offset);
+  uint32_t word = piece * kWarpSize + lane_index();
+  const uint32_t first_scale = word < shape.scale_words ? row_scales[word] : 0;
 #pragma unroll 1
   for (int earlier = kWarpSize + lane_index(); earlier < source; earlier += kWarpSize)
     earlier_rows += rows_from(window, slot, list, earlier, entry.local_expert());
@@ -38,15 +36,16 @@ __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, co
   const uint32_t output_row = entry.local_expert() * shape.expert_rows + expert_row;
   if (piece == 0 && lane_index() == 0) {
     params.handle.sources[output_row] = entry.token();
-    params.handle.routes[index] = {
-        entry.local_expert(), expert_row, source,
-        window.return_place(window.rank, entry.choice(), position, shape.combine_row_size)};
+    params.handle.routes[index] = {entry.local_expert(), expert_row, source,
+                                   window.return_row(entry.choice(), position)};
   }
   values.store(params.values + uint64_t{output_row} * shape.value_bytes);
-  if (has_scale)
-    params
-        .scales[uint64_t{entry.local_expert() * shape.scale_words + scale} * shape.expert_rows + expert_row] =
-        scale_word;
+  uint32_t* const scales = params.scales.of(entry.local_expert(), expert_row);
+  if (word < shape.scale_words) scales[uint64_t{word} * params.scales.word_stride] = first_scale;
+  // Only NVFP4 has more.
+#pragma unroll 1
+  while ((word += params.split.pieces.value * kWarpSize) < shape.scale_words)
+    scales[uint64_t{word} * params.scales.word_stride] = row_scales[word];
 }
 
 __device__ __forceinline__ void write_counts(const DispatchRecv& params, int slot, const EntryList& list,
@@ -87,15 +86,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_con
   close_receive(window, params.handle, list, epoch);
 }
 
+auto receive_kernel_for(int vector_bytes) {
+  if (vector_bytes == sizeof(uint4)) return dispatch_recv<uint4>;
+  return vector_bytes == sizeof(uint2) ? dispatch_recv<uint2> : dispatch_recv<uint32_t>;
+}
+
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes) {
   params.split = params.shape.split_values();
   const Grid grid = grid_for_receive(launcher, params.window, expected_routes * params.split.pieces.value);
-  launcher.launch(params.shape.has_wide_rows() ? dispatch_recv<uint4> : dispatch_recv<uint2>, grid, params);
+  launcher.launch(receive_kernel_for(params.shape.vector_bytes()), grid, params);
 }
 
 void preload_dispatch_recv() {
-  preload(dispatch_recv<uint4>);
-  preload(dispatch_recv<uint2>);
+  for (const int vector_bytes : {16, 8, 4}) preload(receive_kernel_for(vector_bytes));
 }
 
 }  // namespace ll_ep::internode_ll

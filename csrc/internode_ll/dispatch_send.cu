@@ -1,5 +1,5 @@
 // Encodes each token once and writes it once to every rank that holds one of its experts.
-#include "common/formats.cuh"
+#include "internode_ll/dispatch_formats.cuh"
 #include "internode_ll/kernels.h"
 #include "internode_ll/routing.cuh"
 
@@ -21,7 +21,7 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
     const int k = min(lane_index(), shape.topk.value - 1);
     const int expert = params.ids.narrow(params.ids.load(token * shape.topk.value + k));
     peer = shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1;
-    chunk.encode(shape.format, shape.hidden);
+    chunk.encode({shape.format, static_cast<unsigned>(shape.hidden), params.global_scale});
   };
 
   ptx::follow_previous_kernel();
@@ -49,6 +49,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_send(const __grid_con
   close_send<kDispatch>(params.window, send, gridDim.x);
 }
 
+auto send_kernel_for(Format format) {
+  if (format == Format::kBf16) return dispatch_send<Bf16Chunk>;
+  if (format == Format::kMxfp8) return dispatch_send<QuantisedChunk<Mxfp8>>;
+  if (format == Format::kNvfp4) return dispatch_send<QuantisedChunk<Nvfp4>>;
+  return dispatch_send<QuantisedChunk<Fp8>>;
+}
+
 void launch_dispatch_send(const Launcher& launcher, DispatchSend params) {
   const Shape& shape = params.shape;
   params.chunks = Divisor(ceil_div(shape.hidden, kChunkValues));
@@ -60,13 +67,12 @@ void launch_dispatch_send(const Launcher& launcher, DispatchSend params) {
                 std::max(ceil_div(tile_ids, kWarpSize), 1 + ceil_div(shape.experts.count, kWarpSize)));
   grid.blocks += 1;
   grid.shared_bytes = shape.experts.count * Tally::kBytesPerExpert;
-  launcher.launch(shape.format == Format::kBf16 ? dispatch_send<Bf16Chunk> : dispatch_send<Fp8Chunk>, grid,
-                  params);
+  launcher.launch(send_kernel_for(shape.format), grid, params);
 }
 
 void preload_dispatch_send() {
-  preload(dispatch_send<Bf16Chunk>, kMaxExperts * Tally::kBytesPerExpert);
-  preload(dispatch_send<Fp8Chunk>, kMaxExperts * Tally::kBytesPerExpert);
+  for (const Format format : {Format::kBf16, Format::kFp8, Format::kMxfp8, Format::kNvfp4})
+    preload(send_kernel_for(format), kMaxExperts * Tally::kBytesPerExpert);
 }
 
 }  // namespace ll_ep::internode_ll

@@ -19,9 +19,13 @@ __device__ __forceinline__ void publish(const Window& window, volatile Fault& ta
 }
 
 // Later kernels neither wait for a masked peer nor write to it, so a graph pays for one timeout only.
-__device__ __forceinline__ void mask_peer(const Window& window, int peer, const Fault& fault) {
+__device__ __forceinline__ void set_mask(const Window& window, int peer) {
   for (int kind = 0; kind < kKinds; ++kind)
     ptx::store_relaxed(&window.mailboxes[mailbox_index(peer, kind)].masked, 1);
+}
+
+__device__ __forceinline__ void mask_peer(const Window& window, int peer, const Fault& fault) {
+  set_mask(window, peer);
   publish(window, window.report->peers[peer], fault);
 }
 

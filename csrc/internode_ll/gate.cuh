@@ -73,7 +73,7 @@ class Gatekeeper {
     if (!network_.has_landed(kind_, peer_, epoch_)) return false;
     const Label label = network_.label(kind_, peer_, epoch_);
     protocol_of(window_).from(peer_, kind_).headers[slot_of(epoch_)] = label.header;
-    if (kind_ == kDispatch) params_.far_routes[peer_].return_place = label.return_place;
+    if (kind_ == kDispatch) params_.far_routes[peer_].first_return_row = label.first_return_row;
     return true;
   }
 

@@ -12,6 +12,7 @@ void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int exp
 void launch_token_send(const Launcher& launcher, TokenSend params);
 void launch_token_recv(const Launcher& launcher, TokenRecv params, int expected_routes);
 void launch_combine_send(const Launcher& launcher, CombineSend params, int expected_routes);
+void launch_combine_send_signalled(const Launcher& launcher, CombineSend params);
 void launch_combine_recv(const Launcher& launcher, CombineRecv params);
 void launch_gate(const Launcher& launcher, const Gate& params);
 void launch_address_parcels(const Launcher& launcher, const AddressParcels& params);
@@ -21,6 +22,7 @@ void preload_dispatch_recv();
 void preload_token_send();
 void preload_token_recv();
 void preload_combine_send();
+void preload_combine_send_signalled();
 void preload_combine_recv();
 void preload_gate();
 void preload_address_parcels();

@@ -32,7 +32,8 @@ constexpr Lines kLeastPart = 256;  // Below 32 KiB, another message costs more t
 class DispatchContents {
  public:
   static constexpr Kind kKind = kDispatch;
-  Lines size, target, return_place;
+  Lines size, target;
+  uint32_t first_return_row;
   Header header;
 
   __device__ DispatchContents(const ShipDispatch& params, Epoch epoch, int far_index, int)
@@ -40,7 +41,7 @@ class DispatchContents {
     routing_size_ = params.shape.packed_rows_offset(parcel_.entries);
     size = parcel_.rows ? routing_size_ + parcel_.rows * params.shape.row_size : 0;
     target = params.window.inbox(slot_of(epoch), params.window.rank);
-    return_place = parcel_.return_place;
+    first_return_row = parcel_.first_return_row;
     header = {params.shape.signature, parcel_.entries};
   }
 
@@ -62,23 +63,29 @@ class DispatchContents {
 class CombineContents {
  public:
   static constexpr Kind kKind = kCombine;
-  Lines size, target, return_place = 0;
+  Lines size, target;
+  uint32_t first_return_row = 0;
   Header header;
 
   __device__ CombineContents(const ShipCombine& params, Epoch epoch, int, int peer) : params_(params) {
     const FarRoutes far = params.handle.far_routes[peer];
     // A dispatch that was never received leaves these unwritten. They must not turn into stray writes.
+    const uint64_t start = uint64_t{far.first_return_row} * params.shape.combine_row_size;
     const uint64_t lines = uint64_t{far.count} * params.shape.combine_row_size;
     const bool in_bounds = uint64_t{far.first} + far.count <= params.shape.max_routes &&
-                           far.return_place + lines <= params.window.combine_slot_size;
-    routes_ = params.handle.routes + far.first;
+                           start + lines <= params.window.combine_rows_size();
+    first_route_ = far.first;
     size = in_bounds ? lines : 0;
-    target = params.window.combine_slot(slot_of(epoch)) + far.return_place;
+    target = params.window.combine_rows(slot_of(epoch), params.window.rank) + start;
     header = {params.shape.signature, static_cast<uint32_t>(*params.handle.epoch)};
   }
 
   __device__ uint4 load(Lines line, int vector) const {
-    const Route route = routes_[params_.row_size.quotient(line)];
+    if (params_.far_rows) {
+      const uint64_t first_line = uint64_t{first_route_} * params_.row_size.value;
+      return reinterpret_cast<const uint4*>(params_.far_rows)[(first_line + line) * kLineVectors + vector];
+    }
+    const Route route = params_.handle.routes[first_route_ + params_.row_size.quotient(line)];
     const uint32_t column = params_.row_size.remainder(line) * kLineVectors + vector;
     const bool exists = ExpertRows::contains(params_.shape, route) &&
                         column < params_.shape.hidden * sizeof(uint16_t) / sizeof(uint4);
@@ -87,7 +94,7 @@ class CombineContents {
 
  private:
   const ShipCombine& params_;
-  const Route* routes_;
+  uint32_t first_route_;
 };
 
 template <typename Contents>
@@ -141,7 +148,7 @@ __device__ __forceinline__ void ship(const Params& params, const Epoch* epoch_of
       }
     }
     if (part == 0 && threadIdx.x == 0) {
-      protocol.post_label(kKind, peer, epoch, contents.header, contents.return_place, contents.size);
+      protocol.post_label(kKind, peer, epoch, contents.header, contents.first_return_row, contents.size);
       protocol.of(peer, kKind).bytes_sent += uint64_t{contents.size} * kLineBytes + sizeof(Label);
     }
   }

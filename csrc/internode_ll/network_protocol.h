@@ -10,7 +10,7 @@ namespace ll_ep::internode_ll {
 // Goes with every parcel, even an empty one.
 struct alignas(32) Label {
   Words<uint64_t> header;
-  Lines return_place;  // Dispatch: where in our combine slot the peer is to put its rows.
+  uint32_t first_return_row;  // Dispatch: where the peer is to put its combine's rows.
 };
 
 // For one far peer and one kind.
@@ -59,10 +59,10 @@ struct NetworkProtocol {
   }
 
   // Needs the credit.
-  LL_EP_PORTABLE void post_label(Kind kind, int peer, Epoch epoch, Header header, Lines return_place,
+  LL_EP_PORTABLE void post_label(Kind kind, int peer, Epoch epoch, Header header, uint32_t first_return_row,
                                  Lines parcel_size) const {
     Label& outgoing = of(peer, kind).outgoing[slot_of(epoch)];
-    outgoing = {header_words(epoch, header), return_place};
+    outgoing = {header_words(epoch, header), first_return_row};
     uint64_t& promised = of(peer, kind).promised[slot_of(epoch)];
     link.start_put(peer, &of(link.rank, kind).labels[slot_of(epoch)], &outgoing, counter(kind, epoch),
                    total_after(epoch) - promised - parcel_size);

@@ -22,6 +22,32 @@ struct ExpertRows {
   }
 };
 
+// An expert-major dispatch's scales. Strides count words.
+struct Scales {
+  uint32_t* data;
+  uint32_t expert_stride;
+  uint32_t word_stride;
+  uint32_t
+      tile_stride;  // Zero where rows are consecutive. Otherwise, tiles of 128 interleave four runs of 32.
+
+  LL_EP_PORTABLE uint32_t* of(uint32_t expert, uint32_t row) const {
+    const uint32_t place = tile_stride ? row / 128 * tile_stride + row % 32 * 4 + row % 128 / 32 : row;
+    return data + (uint64_t{expert} * expert_stride + place);
+  }
+};
+
+// Counters that the experts' GEMM raises as it finishes blocks of rows.
+struct RowSignals {
+  const uint32_t* counters;  // Null if the rows are complete.
+  uint32_t per_expert;
+  Divisor block_rows;
+  uint32_t threshold;
+
+  LL_EP_PORTABLE uint32_t index_of(const Route& route) const {
+    return route.local_expert * per_expert + block_rows.quotient(route.expert_row);
+  }
+};
+
 // The ids and weights that a token-major dispatch returns.
 struct PickOutputs {
   void* ids;
@@ -48,6 +74,7 @@ struct DispatchSend {
   uint32_t token_stride;  // In 16-byte vectors.
   Ids ids;
   int tokens;
+  const float* global_scale;
 
   Divisor chunks;
 };
@@ -57,7 +84,7 @@ struct DispatchRecv {
   Shape shape;
   Handle handle;
   char* values;
-  uint32_t* scales;
+  Scales scales;
   int* counts;
   Counters<int> cumulative_counts;
   Counters<int64_t> waited_ns;
@@ -100,8 +127,11 @@ struct CombineSend {
   Handle handle;
   Epoch* epoch;
   ExpertRows x;
+  char* far_rows;  // Where compressed rows wait to be shipped, by route. Otherwise null.
+  RowSignals signals;
 
   RowSplit split;
+  uint32_t max_rows;
 };
 
 struct CombineRecv {
@@ -154,6 +184,7 @@ struct ShipCombine {
   Handle handle;
   const Epoch* epoch;
   ExpertRows x;
+  char* far_rows;
   Divisor row_size;
 };
 

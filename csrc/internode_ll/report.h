@@ -7,19 +7,20 @@ namespace ll_ep::internode_ll {
 
 // The values are those of ll_ep.errors.Phase and ll_ep.errors.Cause.
 enum class Phase : uint32_t { kDispatchSend, kDispatchReceive, kCombineSend, kCombineReceive };
-enum class Cause : uint32_t { kNone, kSilence, kOtherShape, kOtherHandle, kBadId };
+enum class Cause : uint32_t { kNone, kSilence, kOtherShape, kOtherHandle, kBadId, kOtherKind, kNoSignal };
 
 struct Fault {
   Cause cause;  // Written last.
   Phase phase;
   uint64_t call;
-  int64_t ours;    // Our signature or dispatch number. For a bad id, the token.
-  int64_t theirs;  // The peer's. For a bad id, the id.
+  int64_t ours;    // Our signature or dispatch number. A bad id's token, or a signal's index.
+  int64_t theirs;  // The peer's. That id, or the threshold.
 };
 
 struct Report {
   uint32_t any;
   Fault bad_id;
+  Fault no_signal;
   Fault peers[kMaxRanks];
 };
 

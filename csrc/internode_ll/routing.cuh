@@ -91,8 +91,7 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     if (is_mine(token)) {
       const uint32_t choice = token * topk + k;
       params.handle.sent[choice] = {static_cast<int16_t>(delivers ? expert : -1),
-                                    static_cast<uint16_t>(place),
-                                    window.return_place(peer, choice, position, shape.combine_row_size)};
+                                    static_cast<uint16_t>(place), window.return_row(choice, position)};
     }
     if (tile + tile_tokens >= params.tokens) break;
     raw_id = load_id(token + tile_tokens);

@@ -32,10 +32,9 @@ __device__ __forceinline__ void deliver_token(const TokenRecv& params, int slot,
   if (piece == 0 && lane_index() < topk)
     params.picks.write(output_row * topk + lane_index(), pick.expert, pick.weight);
   if (piece == 0 && lane_index() == 0) {
-    const Lines returns_at = window.return_place(window.rank, pick.token * topk + __ffs(ours) - 1, position,
-                                                 shape.combine_row_size);
+    const uint32_t return_row = window.return_row(pick.token * topk + __ffs(ours) - 1, position);
     // Combine skips a route that is out of bounds.
-    params.handle.routes[index] = {0, output_row, ours ? source : kMaxRanks, returns_at};
+    params.handle.routes[index] = {0, output_row, ours ? source : kMaxRanks, return_row};
   }
   if (!ours) return;
 
@@ -68,7 +67,8 @@ void launch_token_recv(const Launcher& launcher, TokenRecv params, int expected_
   params.split = params.shape.split_values();
   params.cap = params.shape.expert_rows / params.window.ranks;
   const Grid grid = grid_for_receive(launcher, params.window, expected_routes * params.split.pieces.value);
-  launcher.launch(params.shape.has_wide_rows() ? token_recv<uint4> : token_recv<uint2>, grid, params);
+  launcher.launch(params.shape.vector_bytes() == sizeof(uint4) ? token_recv<uint4> : token_recv<uint2>, grid,
+                  params);
 }
 
 void preload_token_recv() {

@@ -20,18 +20,20 @@ __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& 
   const Pick pick{static_cast<int16_t>(expert), blank.token, params.weights[index]};
   // A rank returns one row for a token, which counts as that of its first expert.
   params.handle.sent[index] = {(first_for_peer && peer >= 0 ? pick : blank).expert, 0,
-                               window.return_place(peer, index, token, params.shape.combine_row_size)};
+                               window.return_row(index, token)};
   const Lines inbox = window.inbox(slot_of(send.epoch), window.rank);
 #pragma unroll 4
   for (int target = 0; target < window.ranks; ++target)
     if (send.is_live(target)) send.on<Pick>(window, target, inbox)[index] = target == peer ? pick : blank;
 }
 
-// Done here, so that the receive need only write the rows that it hears of.
+// Done here, by the warps that have no credits to gather, so that the receive need only write the rows
+// that it hears of.
 __device__ __forceinline__ void blank_outputs(const TokenSend& params) {
+  const uint32_t busy = ceil_div(params.window.ranks, kWarpSize) * kWarpSize, idle = blockDim.x - busy;
   const uint32_t picks = params.shape.expert_rows * params.shape.topk.value;
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x * blockDim.x + threadIdx.x; index < picks; index += gridDim.x * blockDim.x)
+  for (uint32_t index = blockIdx.x * idle + threadIdx.x - busy; index < picks; index += gridDim.x * idle)
     params.picks.write(index, -1, 0.0f);
 }
 
@@ -51,7 +53,7 @@ __device__ __forceinline__ void send_scales(const TokenSend& params, const Send&
 
 // A token's work items are the pieces of its row, then its scales, then its picks.
 constexpr int kExtraParts = 2;
-constexpr int kBlanksPerWarp = 16 * kWarpSize;
+constexpr int kBlanksPerWarp = 4 * kWarpSize;
 
 template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_constant__ TokenSend params) {
@@ -60,6 +62,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_consta
   const Shape& shape = params.shape;
   const Deal deal(gridDim.x);
   ptx::follow_previous_kernel();
+  if (warp_index() * kWarpSize >= window.ranks) blank_outputs(params);
   gather_credits<kDispatch>(window, send);
   open_send<kDispatch>(window);
 
@@ -88,7 +91,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_consta
   const Header header{shape.signature, static_cast<uint32_t>(params.tokens), static_cast<int>(gridDim.x)};
   if (blockIdx.x == 0) announce<kDispatch>(window, send, header, params.handle.epoch);
   close_send<kDispatch>(window, send, gridDim.x);
-  blank_outputs(params);
 }
 
 void launch_token_send(const Launcher& launcher, TokenSend params) {
@@ -97,7 +99,8 @@ void launch_token_send(const Launcher& launcher, TokenSend params) {
   const int blanking_warps = ceil_div(params.shape.expert_rows * params.shape.topk.value, kBlanksPerWarp);
   const Grid grid(std::max(params.tokens * params.parts.value, blanking_warps),
                   std::min(launcher.max_sms, kStamps), ceil_div(params.window.ranks, kWarpSize));
-  launcher.launch(params.shape.has_wide_rows() ? token_send<uint4> : token_send<uint2>, grid, params);
+  launcher.launch(params.shape.vector_bytes() == sizeof(uint4) ? token_send<uint4> : token_send<uint2>, grid,
+                  params);
 }
 
 void preload_token_send() {

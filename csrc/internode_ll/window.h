@@ -27,12 +27,16 @@ struct Window {
   LL_EP_PORTABLE Lines inbox(int slot, int source) const {
     return inboxes + (slot * ranks + source) * inbox_size;
   }
-  LL_EP_PORTABLE Lines combine_slot(int slot) const { return combine_slots + slot * combine_slot_size; }
 
-  // Where in a combine slot a near `writer` returns a row: at its token and k, or in the writer's own
-  // region at its position among the rows that the writer was given.
-  LL_EP_PORTABLE Lines return_place(int writer, uint32_t choice, uint32_t position, Lines row_size) const {
-    return writer * writer_region + (writer_region ? position : choice) * row_size;
+  // Where the rows that `writer` returns are counted from.
+  LL_EP_PORTABLE Lines combine_rows(int slot, int writer) const {
+    return combine_slots + slot * combine_slot_size + writer * writer_region;
+  }
+  LL_EP_PORTABLE Lines combine_rows_size() const { return writer_region ? writer_region : combine_slot_size; }
+
+  // A near writer's row is that of its token and k, or in a region of its own, the next one.
+  LL_EP_PORTABLE uint32_t return_row(uint32_t choice, uint32_t position) const {
+    return writer_region ? position : choice;
   }
 };
 
@@ -43,7 +47,6 @@ struct NetworkWindow {
   int parts;  // The most blocks that pack for one peer.
   Lines staging;
   Lines stage_size;
-  Lines far_rows;  // Where in a combine slot far peers' rows start, if they have no regions.
 
   // No stage moves from call to call, so one peer's credit frees it.
   LL_EP_PORTABLE Lines stage(Kind kind, int slot, int far_index, int part) const {

@@ -63,24 +63,26 @@ struct Shape {
 
   LL_EP_PORTABLE bool is_token_major() const { return format >= Format::kTokensBf16; }
 
+  bool is_compressed_combine() const {
+    return format == Format::kCombineFp8 || format == Format::kCombineLogfmt;
+  }
+
   LL_EP_PORTABLE Lines packed_rows_offset(uint32_t entries) const {
     static_assert(sizeof(Entry) == sizeof(Pick));
     return entries_offset +
            ceil_div(entries * (is_token_major() ? topk.value : 1), kLineBytes / sizeof(Entry));
   }
 
-  // Rows of 8-bit values are only 8-byte aligned where hidden is an odd multiple of 8.
-  bool has_wide_rows() const { return value_bytes % sizeof(uint4) == 0; }
-  RowSplit split_values() const {
-    return RowSplit(value_bytes / (has_wide_rows() ? sizeof(uint4) : sizeof(uint2)));
-  }
+  // Quantised rows are less aligned where hidden is not a multiple of 32.
+  int vector_bytes() const { return value_bytes % 16 == 0 ? 16 : value_bytes % 8 == 0 ? 8 : 4; }
+  RowSplit split_values() const { return RowSplit(value_bytes / vector_bytes()); }
 };
 
 // What became of one of this rank's ids.
 struct alignas(8) Sent {
   int16_t expert;  // Whose row comes back for it, or -1.
   uint16_t place;  // As in its Entry.
-  Lines returns_at;
+  uint32_t return_row;
 };
 
 // Where one row of the experts' output goes back to.
@@ -88,14 +90,14 @@ struct alignas(16) Route {
   uint32_t local_expert;
   uint32_t expert_row;
   uint32_t rank;
-  Lines returns_at;
+  uint32_t return_row;
 };
 
 // Which routes lead to one far peer, and where their rows go.
 struct FarRoutes {
   uint32_t first;
   uint32_t count;
-  Lines return_place;
+  uint32_t first_return_row;
 };
 
 // What a dispatch leaves on the device for its hook and for combine.
@@ -113,7 +115,7 @@ struct Handle {
 struct alignas(kLineBytes) Parcel {
   uint32_t entries;
   uint32_t rows;
-  Lines return_place;
+  uint32_t first_return_row;
 
   LL_EP_PORTABLE char* routing() { return reinterpret_cast<char*>(this + 1); }
   LL_EP_PORTABLE uint16_t* tokens(const Shape& shape) {

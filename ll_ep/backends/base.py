@@ -14,6 +14,7 @@ import torch
 from ..errors import Fault
 from ..plan import Plan
 from ..shape import MAX_RANKS, within
+from ..signals import Signals
 from ..streams import StreamOrder
 
 Receive = Callable[[], None]
@@ -129,6 +130,7 @@ class Backend(ABC):
         plan: Plan,
         x: torch.Tensor,
         ids: torch.Tensor,
+        global_scale: torch.Tensor | None,
         values: torch.Tensor,
         scales: torch.Tensor | None,
         counts: torch.Tensor,
@@ -157,6 +159,8 @@ class Backend(ABC):
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
+        signals: Signals | None = None,
+        sms: int | None = None,
     ) -> Receive:
         """Send now. The returned function fills `out` and `waited_ns`.
 

@@ -8,17 +8,20 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import _kernels
+from ..checks import has_vector_rows
 from ..errors import Cause, Fault
-from ..layout import KINDS, VECTOR_BYTES, BufferLayout, HandleLayout, Stages, WireLayout
+from ..layout import KINDS, VECTOR_BYTES, BufferLayout, HandleLayout, ScalesLayout, Stages, WireLayout, align
 from ..plan import Plan
 from ..rendezvous import Rendezvous
+from ..shape import Format
+from ..signals import DEFAULT_SMS, MAX_COUNT, Signals
 from ..streams import StreamOrder
 from .base import Backend, Receive, Settings, Tokens
 from .memory import open_memory
 
 logger = logging.getLogger("ll_ep")
 
-BF16_BYTES = 2
+
 MAX_TIMEOUT_NS = 2**63
 NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
 NETWORK_KERNELS = ["ll_ep_network_gate", "ll_ep_ship_dispatch", "ll_ep_ship_combine"]
@@ -94,6 +97,7 @@ class CudaBackend(Backend):
         plan: Plan,
         x: torch.Tensor,
         ids: torch.Tensor,
+        global_scale: torch.Tensor | None,
         values: torch.Tensor,
         scales: torch.Tensor | None,
         counts: torch.Tensor,
@@ -114,6 +118,7 @@ class CudaBackend(Backend):
             token_stride,
             ids.data_ptr(),
             ids.dtype is torch.int64,
+            _address(global_scale),
         )
 
         def receive() -> None:
@@ -178,14 +183,19 @@ class CudaBackend(Backend):
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
+        signals: Signals | None = None,
+        sms: int | None = None,
     ) -> Receive:
-        kernels, _ = self._plans.get(plan) or self._prepare(plan)
-        stream = self.streams.enter()
+        kernels, layout = self._plans.get(plan) or self._prepare(plan)
+        stream = self.streams.enter() if signals is None else self.streams.enter_beside()
         if stream != routing.stream:
             self.streams.protect(routing.memory)
         x, (expert_stride, row_stride, _) = _vector_rows(x)
         epoch = torch.empty(1, dtype=torch.int64, device=self._device)
         handle = routing.memory.data_ptr()
+        far_rows = None
+        if self.far_peers and plan.shape.format in (Format.COMBINE_FP8, Format.COMBINE_LOGFMT):
+            far_rows = x.new_empty(layout.max_routes, align(plan.shape.combine_row_bytes), dtype=torch.uint8)
         kernels.combine_send(
             stream,
             handle,
@@ -194,6 +204,9 @@ class CudaBackend(Backend):
             x.data_ptr(),
             expert_stride,
             row_stride,
+            _address(far_rows),
+            sms or (MAX_COUNT if signals is None else DEFAULT_SMS),
+            *((0, 0, 1, 0) if signals is None else (signals.counters.data_ptr(), *signals[1:])),
         )
 
         def receive() -> None:
@@ -282,7 +295,9 @@ class CudaBackend(Backend):
     def _prepare(self, plan: Plan) -> tuple[_kernels.Plan, HandleLayout]:
         layout = HandleLayout.of(plan.shape, self.rank, len(self.far_peers))
         self._plans[plan] = (
-            _kernels.Plan(self._endpoint, plan.shape, WireLayout.of(plan.shape), layout),
+            _kernels.Plan(
+                self._endpoint, plan.shape, WireLayout.of(plan.shape), layout, ScalesLayout.of(plan.shape)
+            ),
             layout,
         )
         return self._plans[plan]
@@ -290,11 +305,9 @@ class CudaBackend(Backend):
 
 def _vector_rows(rows: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """`rows` and its strides, copied only if its rows are not dense runs of aligned vectors."""
-    strides = rows.stride()
-    if strides[-1] != 1 or (rows.data_ptr() | (strides[0] | strides[-2]) * BF16_BYTES) % VECTOR_BYTES:
+    if not has_vector_rows(rows):
         rows = rows.clone(memory_format=torch.contiguous_format)
-        strides = rows.stride()
-    return rows, strides
+    return rows, rows.stride()
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -315,4 +328,4 @@ def _token_arguments(tokens: Tokens) -> tuple[int, int, int, bool, int]:
 
 
 def _counters(tensor: torch.Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0))
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride()[0])

@@ -11,13 +11,15 @@ import torch
 from ..errors import Cause, Fault, Phase, error_for
 from ..plan import Plan
 from ..rendezvous import Rendezvous
-from . import packing
+from ..signals import Signals
+from . import formats, packing
 from .base import Backend, Receive, Settings, Tokens
 from .exchange import Arrival, Exchange, Header
 from .packing import TorchRouting
 from .shrinking import ShrinkingExchange
 
 MEMORY_BYTES = 1024
+SIGNAL_POLL_S = 0.0001
 
 
 class DistributedBackend(Backend):
@@ -31,13 +33,14 @@ class DistributedBackend(Backend):
         self._exchange = self._shrinking or Exchange(rendezvous, settings.device, settings.timeout_s)
         self._memory: torch.Tensor | None = None
         self._dispatch_calls, self._combine_calls = itertools.count(1), itertools.count(1)
-        self._bad_ids: list[Fault] = []
+        self._own_faults: list[Fault] = []
 
     def dispatch(
         self,
         plan: Plan,
         x: torch.Tensor,
         ids: torch.Tensor,
+        global_scale: torch.Tensor | None,
         values: torch.Tensor,
         scales: torch.Tensor | None,
         counts: torch.Tensor,
@@ -45,7 +48,7 @@ class DistributedBackend(Backend):
         waited_ns: torch.Tensor | None,
     ) -> tuple[TorchRouting, Receive]:
         routing, _ = self._route(plan, ids)
-        arriving = self._send(routing, *packing.pack(routing, x))
+        arriving = self._send(routing, *packing.pack(routing, x, global_scale))
 
         @torch.inference_mode()
         def receive() -> None:
@@ -82,17 +85,25 @@ class DistributedBackend(Backend):
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
+        signals: Signals | None = None,
+        sms: int | None = None,
     ) -> Receive:
-        self._enter()
+        self._enter(beside=signals is not None)
         call = next(self._combine_calls)
+        if signals is not None:
+            self._await_signals(signals, routing, call)
         header = Header(Phase.COMBINE_RECEIVE, call, plan.shape.signature, routing.call)
         ids, weights = choices or (routing.sent_to, torch.ones_like(routing.sent_to, dtype=torch.float32))
-        rows = x.detach()[routing.experts, routing.rows].contiguous()
+        rows = formats.encode_for_combine(
+            x.detach()[routing.experts, routing.rows].contiguous(), plan.shape.format
+        )
         arriving = self._exchange.start(header, rows, routing.rows_by_source)
 
         @torch.inference_mode()
         def receive() -> None:
             returned = self._await(arriving, waited_ns)
+            decoded = formats.decode_for_combine(returned.rows, plan.shape.format, plan.shape.hidden)
+            returned = returned._replace(rows=decoded)
             matches = (ids[:, :, None] == routing.sent_to[:, None, :]) & (ids[:, :, None] != -1)
             self._note_bad_id(Phase.COMBINE_RECEIVE, call, ids, ~matches.any(2))
             out.copy_(packing.weighted_sum(routing, returned, matches, weights))
@@ -101,7 +112,7 @@ class DistributedBackend(Backend):
 
     def faults(self) -> list[Fault]:
         self._restart_if_zeroed()
-        return self._exchange.faults + self._bad_ids
+        return self._exchange.faults + self._own_faults
 
     def set_masks(self, peers: range, masked: bool) -> None:
         assert self._shrinking is not None
@@ -125,7 +136,7 @@ class DistributedBackend(Backend):
     def restart(self) -> None:
         self._exchange.restart()
         self._dispatch_calls, self._combine_calls = itertools.count(1), itertools.count(1)
-        self._bad_ids = []
+        self._own_faults = []
         if self._memory is not None:
             self._memory.fill_(1)
 
@@ -141,11 +152,24 @@ class DistributedBackend(Backend):
         if self._memory is not None and not self._memory.any():
             self.restart()
 
-    def _enter(self) -> None:
+    def _await_signals(self, signals: Signals, routing: TorchRouting, call: int) -> None:
+        needed = (routing.experts * signals.per_expert + routing.rows // signals.block_rows).unique()
+        counters = signals.counters.view(-1).view(torch.int32)
+        deadline = time.monotonic() + self.settings.timeout_s
+        while len(needed := needed[counters[needed] < signals.threshold]):
+            if time.monotonic() > deadline:
+                fault = Fault(
+                    Cause.NO_SIGNAL, Phase.COMBINE_SEND, call, self.rank, int(needed[0]), signals.threshold
+                )
+                self._own_faults.append(fault)
+                raise error_for([fault], self.rank, self.settings.timeout_s)
+            time.sleep(SIGNAL_POLL_S)
+
+    def _enter(self, beside: bool = False) -> None:
         if self.streams:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
-            self.streams.enter()
+            (self.streams.enter_beside if beside else self.streams.enter)()
 
     def _route(self, plan: Plan, ids: torch.Tensor) -> tuple[TorchRouting, torch.Tensor]:
         """The routing, and the ids as int64 with -1 for the invalid ones."""
@@ -164,9 +188,9 @@ class DistributedBackend(Backend):
 
     def _note_bad_id(self, phase: Phase, call: int, ids: torch.Tensor, skipped: torch.Tensor) -> None:
         places = (skipped & (ids != -1)).nonzero()
-        if len(places) and not self._bad_ids:
+        if len(places) and not self._own_faults:
             token, k = places[0].tolist()
-            self._bad_ids.append(Fault(Cause.BAD_ID, phase, call, self.rank, token, int(ids[token, k])))
+            self._own_faults.append(Fault(Cause.BAD_ID, phase, call, self.rank, token, int(ids[token, k])))
 
     def _await(self, arriving: Future[Arrival | None], waited_ns: torch.Tensor | None) -> Arrival:
         self._enter()

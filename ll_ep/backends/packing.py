@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.functional import pad
 
+from ..layout import TILE_ROWS
 from ..plan import Plan
 from ..shape import MAX_TOPK, Format
-from . import fp8
+from . import formats
 from .base import Tokens
 from .exchange import Arrival
 
@@ -95,9 +96,14 @@ def count_tokens(plan: Plan, rank: int, ids: torch.Tensor) -> torch.Tensor:
     return chosen[:, :-1].sum(0)
 
 
-def pack(routing: TorchRouting, x: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+def pack(
+    routing: TorchRouting, x: torch.Tensor, global_scale: torch.Tensor | None
+) -> tuple[torch.Tensor, list[int]]:
     shape = routing.plan.shape
-    parts = [x] if shape.format is Format.BF16 else fp8.encode(x.detach().contiguous(), shape.format)
+    parts = [x]
+    if shape.format is not Format.BF16:
+        global_scale = None if global_scale is None else global_scale.detach().flatten()[0]
+        parts = list(formats.encode_for_dispatch(x.detach().contiguous(), shape.format, global_scale))
     # Ranks may differ in top-k, so every row has room for the most.
     ids = pad(routing.sent_to, (0, MAX_TOPK - shape.topk), value=-1).to(torch.int16)
     return _address(routing, [*parts, ids])
@@ -122,9 +128,13 @@ def unpack(
     counts = by_source.sum(1)
     rows = experts.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[experts]
 
-    values.view(torch.int32)[experts, rows] = row_values[arrived]
-    if scales is not None:
+    if shape.format is Format.NVFP4 and scales is not None:
+        values = values.permute(2, 0, 1)
+        tiles = scales.permute(5, 2, 0, 1, 4, 3).view(torch.int32)[..., 0]
+        tiles[experts, rows // TILE_ROWS, rows % 32, rows % TILE_ROWS // 32] = row_scales[arrived]
+    elif scales is not None:
         scales.view(torch.int32)[experts, rows] = row_scales[arrived]
+    values.view(torch.int32)[experts, rows] = row_values[arrived]
     routing.source_tokens[experts, rows] = row_tokens[arrived, 0]
     routing.source_ranges.copy_((by_source.cumsum(1) - by_source) << 32 | by_source)
     routing.experts, routing.rows, routing.rows_by_source = experts, rows, by_source.sum(0).tolist()

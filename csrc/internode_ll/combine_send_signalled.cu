@@ -1,0 +1,87 @@
+// Combine's send beside the experts' GEMM: each row leaves once the GEMM has signalled its block.
+#include "internode_ll/returning.cuh"
+
+namespace ll_ep::internode_ll {
+
+constexpr uint32_t kNoRoute = ~0u;
+
+__device__ __forceinline__ bool wait_for_signal(const CombineSend& params, Epoch epoch, uint32_t index) {
+  const RowSignals& signals = params.signals;
+  for (Patience patience;
+       !__all_sync(kAllLanes, ptx::acquire_between_kernels(signals.counters + index) >= signals.threshold);) {
+    if (__all_sync(kAllLanes, patience.pause(params.window))) continue;
+    if (lane_index() == 0)
+      publish(params.window, params.window.report->no_signal,
+              {Cause::kNoSignal, Phase::kCombineSend, epoch, index, signals.threshold});
+    return false;
+  }
+  return true;
+}
+
+// A lane holds a route. The warp takes them in the order of their signals, in which a GEMM tends to finish.
+template <typename Encoded>
+__device__ __forceinline__ bool return_rows(const CombineSend& params, const Send& send, uint32_t index,
+                                            bool exists) {
+  uint32_t signal = kNoRoute;
+  if (exists && is_in_bounds(params, params.handle.routes[index]))
+    signal = params.signals.index_of(params.handle.routes[index]);
+  for (uint32_t next; (next = __reduce_min_sync(kAllLanes, signal)) != kNoRoute;) {
+    const int holder = __ffs(__ballot_sync(kAllLanes, signal == next)) - 1;
+    if (lane_index() == holder) signal = kNoRoute;
+    const uint32_t chosen = __shfl_sync(kAllLanes, index, holder);
+    const Route route = params.handle.routes[chosen];
+    if (!wait_for_signal(params, send.epoch, next)) return false;
+#pragma unroll 1
+    for (int each = 0; each < params.split.pieces.value; ++each) {
+      RowPiece<uint4> piece;
+      piece.load(params.x.row(route), params.split, each);
+      return_piece<Encoded>(params, send, route, chosen, piece);
+    }
+  }
+  return true;
+}
+
+template <typename Encoded>
+__global__ void __launch_bounds__(kRoomyWarps* kWarpSize, 1)
+    combine_send_signalled(const __grid_constant__ CombineSend params) {
+  __shared__ Send send;
+  const Window& window = params.window;
+  const Deal deal(gridDim.x);
+  // The next kernel must not start early: its blocks would take the SMs that the GEMM needs.
+  ptx::wait_for_previous_kernel();
+  const uint32_t routes = min(*params.handle.route_count, params.shape.max_routes);
+  gather_credits<kCombine>(window, send);
+  open_send<kCombine>(window);
+
+  bool finished = true;
+#pragma unroll 1
+  for (uint32_t first = deal.first; first < routes && finished; first += kWarpSize * deal.step) {
+    const uint32_t index = first + lane_index() * deal.step;
+    finished = return_rows<Encoded>(params, send, index, index < routes);
+  }
+
+  const Header header{params.shape.signature, static_cast<uint32_t>(*params.handle.epoch),
+                      static_cast<int>(gridDim.x)};
+  if (blockIdx.x == 0) announce<kCombine>(window, send, header, params.epoch);
+  if (__syncthreads_and(finished)) {
+    close_send<kCombine>(window, send, gridDim.x);
+  } else if (threadIdx.x < window.ranks) {
+    set_mask(window, threadIdx.x);  // Peers must find this rank silent, and not sum unfinished rows.
+  }
+}
+
+auto signalled_send_for(Format format) {
+  return by_combine_format(format, [](auto encoded) { return combine_send_signalled<decltype(encoded)>; });
+}
+
+void launch_combine_send_signalled(const Launcher& launcher, CombineSend params) {
+  complete(params);
+  launcher.launch(signalled_send_for(params.shape.format),
+                  Grid::of(std::min(launcher.max_sms, kStamps), kRoomyWarps), params);
+}
+
+void preload_combine_send_signalled() {
+  for (const Format format : kCombineFormats) preload(signalled_send_for(format));
+}
+
+}  // namespace ll_ep::internode_ll

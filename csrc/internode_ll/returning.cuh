@@ -1,0 +1,55 @@
+// What combine's two sends share: where a route's row goes, and in which format.
+#pragma once
+
+#include "common/row_piece.cuh"
+#include "internode_ll/combine_formats.cuh"
+#include "internode_ll/handshake.cuh"
+#include "internode_ll/kernels.h"
+
+namespace ll_ep::internode_ll {
+
+// In place of a format, for rows that travel as they are.
+struct Unchanged {};
+
+// A block of this many leaves each thread the registers to encode, or to wait, beside a whole piece.
+constexpr int kRoomyWarps = 24;
+
+__device__ __forceinline__ bool is_in_bounds(const CombineSend& params, const Route& route) {
+  return ExpertRows::contains(params.shape, route) & (route.rank < params.window.ranks) &
+         (route.return_row < params.max_rows);
+}
+
+template <typename Encoded>
+__device__ __forceinline__ void return_piece(const CombineSend& params, const Send& send, const Route& route,
+                                             uint32_t index, const RowPiece<uint4>& piece) {
+  const Window& window = params.window;
+  const Lines row_size = params.shape.combine_row_size;
+  const bool near = send.is_live(route.rank);
+  const Lines place = window.combine_rows(slot_of(send.epoch), window.rank) + route.return_row * row_size;
+  if constexpr (std::is_same_v<Encoded, Unchanged>) {
+    if (near) piece.store(send.on(window, route.rank, place));
+  } else if (near || params.far_rows) {
+    char* const row =
+        near ? send.on(window, route.rank, place) : params.far_rows + uint64_t{index} * row_size * kLineBytes;
+    piece.for_each([&](uint4 values, unsigned vector, bool exists) {
+      const Encoded encoded = Encoded::encode({values.x, values.y, values.z, values.w});
+      if (exists) encoded.store(row, vector, params.shape.hidden);
+    });
+  }
+}
+
+inline void complete(CombineSend& params) {
+  params.split = RowSplit(params.shape.hidden / kBf16PerVector);
+  params.max_rows = params.window.combine_rows_size() / params.shape.combine_row_size;
+}
+
+// `choose` takes a value of the format's type.
+template <typename Choose>
+auto by_combine_format(Format format, Choose choose) {
+  if (format == Format::kCombineFp8) return choose(Fp8Vector{});
+  return format == Format::kCombineLogfmt ? choose(LogfmtVector{}) : choose(Unchanged{});
+}
+
+constexpr Format kCombineFormats[] = {Format::kBf16, Format::kCombineFp8, Format::kCombineLogfmt};
+
+}  // namespace ll_ep::internode_ll
