@@ -3,12 +3,15 @@
 from .buffer import Buffer
 from .deep_ep_alias import install_as_deep_ep
 from .errors import PeerTimeout
+from .normal import Config
 from .permutation import Permutation, permute, unpermute
 from .statistics import Statistics
-from .streams import EventOverlap
+from .streams import EventHandle, EventOverlap
 
 __all__ = [
     "Buffer",
+    "Config",
+    "EventHandle",
     "EventOverlap",
     "PeerTimeout",
     "Permutation",

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .backends import open_backend
-from .backends.base import Links, Settings
+from .backends import _agree, open_backend
+from .backends.base import Backend, Links, Settings
 from .low_latency import LowLatencyCalls
+from .normal import NormalCalls
+from .normal.base import Transport
+from .normal.opening import open_transport
 from .recovery import RecoveryCalls
 from .rendezvous import Communicator, Rendezvous
 from .shape import MAX_RANKS, within
 
 __all__ = ["Buffer"]
 
+Part = TypeVar("Part", Backend, Transport)
 
-class Buffer(LowLatencyCalls, RecoveryCalls):
+NO_NORMAL_MEMORY = (
+    "num_nvl_bytes is {}, but normal mode needs memory: pass Config.get_nvl_buffer_size_hint(...)"
+)
+
+
+class Buffer(LowLatencyCalls, NormalCalls, RecoveryCalls):
     """Expert-parallel dispatch and combine among the ranks of a group. See docs/api.md.
 
     Every rank of the group creates it, and then makes the same calls in the same order.
@@ -46,8 +58,10 @@ class Buffer(LowLatencyCalls, RecoveryCalls):
         """
         Args:
             group: The ranks. Its own backend does not matter. `comm`, from mpi4py, can stand in for it.
-            num_nvl_bytes: Sizes normal mode's memory in DeepEP. None is allocated here.
-            num_rdma_bytes: From `get_low_latency_rdma_size_hint`.
+            num_nvl_bytes: For normal mode, from `Config.get_nvl_buffer_size_hint`.
+            num_rdma_bytes: The larger of `get_low_latency_rdma_size_hint` and, for normal mode across
+                nodes, `Config.get_rdma_buffer_size_hint`.
+            low_latency_mode: Offer the low-latency calls. Normal mode's memory then waits for its first call.
             num_qps_per_rank: Queue pairs to each rank of another node, with NVSHMEM's IBGDA transport.
             allow_nvlink_for_low_latency_mode: If false, reach even this node's ranks over the network.
             allow_mnnvl: Use NVLink between nodes that have it. `use_fabric` means the same.
@@ -59,41 +73,98 @@ class Buffer(LowLatencyCalls, RecoveryCalls):
             max_sms: The most SMs that one kernel occupies. By default, all.
             ranks_per_node: Take each run of this many ranks for a node, even within one machine.
         """
-        if not low_latency_mode:
-            raise NotImplementedError("ll_ep does not offer low_latency_mode=False: pass the opposite value")
+        if operator.index(num_nvl_bytes) < (0 if low_latency_mode else 1):
+            raise ValueError(
+                NO_NORMAL_MEMORY.format(num_nvl_bytes) + ", or for the other calls low_latency_mode=True"
+            )
+        if operator.index(num_rdma_bytes) < 0:
+            raise ValueError(f"num_rdma_bytes is {num_rdma_bytes}: pass a size hint")
         links = Links.checked(
             ranks_per_node, num_qps_per_rank, allow_nvlink_for_low_latency_mode, allow_mnnvl or use_fabric
         )
-        settings = Settings.checked(num_rdma_bytes, device, backend, timeout_s, max_sms, enable_shrink, links)
-        rendezvous = Rendezvous(group, comm, timeout_s)
+        nbytes = num_rdma_bytes if low_latency_mode else num_nvl_bytes
+        settings = Settings.checked(nbytes, device, backend, timeout_s, max_sms, enable_shrink, links)
+        self._new_rendezvous = partial(Rendezvous, group, comm, timeout_s)
+        rendezvous = self._new_rendezvous()
         within("the number of ranks", rendezvous.ranks, 1, MAX_RANKS, "use a buffer per subgroup")
-        opened = open_backend(rendezvous, settings)
+        opened = open_backend(rendezvous, settings) if low_latency_mode else None
 
         super().__init__(rendezvous, settings.device, opened)
         self.group = comm if group is None else group
-        self.num_nvl_bytes = num_nvl_bytes
-        self.num_rdma_bytes = opened.settings.nbytes
+        self.num_nvl_bytes = int(num_nvl_bytes)
+        self.num_rdma_bytes = opened.settings.nbytes if opened else int(num_rdma_bytes)
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
-        self.backend = opened.name
-        if not explicitly_destroy:
-            # At exit the process frees it all, with no need to wait for anything.
-            weakref.finalize(self, opened.close).atexit = False
+        self._settings = opened.settings if opened else _agree(rendezvous, settings)
+        self._is_destroyed = False
+        self.backend = (self._close_when_collected(opened) if opened else self._open_normal()).name
 
     @property
     def nbytes(self) -> int:
         """All the device memory that the buffer holds."""
-        return 0 if self._backend is None else self._backend.nbytes
+        return sum(part.nbytes for part in (self._backend, self._normal) if part)
 
     def destroy(self) -> None:
         """Wait for the queued work and free the memory. It needs no peer, and may be repeated."""
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.wait()
-            backend.close()
+        parts = [] if self._is_destroyed else self._parts()
+        self._backend, self._normal, self._is_destroyed = None, None, True
+        for part in parts:
+            part.wait()
+            part.close()
 
     def check(self, *, wait: bool = True) -> None:
         """Raise what the device reported, after waiting for the queued work unless `wait` is false."""
-        if wait:
-            self._open_backend().wait()
-        self._sound_backend()
+        for part in self._parts() if wait else ():
+            part.wait()
+        if self._backend:
+            self._sound_backend()
+        else:
+            self._sound_normal()
+
+    def _parts(self) -> list[Any]:
+        self._require_life()
+        return [part for part in (self._backend, self._normal) if part]
+
+    def _close_when_collected(self, part: Part) -> Part:
+        if not self.explicitly_destroy:
+            # At exit the process frees it all, with no need to wait for anything.
+            weakref.finalize(self, part.close).atexit = False
+        return part
+
+    def _require_life(self) -> None:
+        if self._is_destroyed:
+            raise RuntimeError("this buffer has been destroyed: create a new one")
+
+    def _open_backend(self) -> Backend:
+        if self._backend is None:
+            self._require_life()
+            raise RuntimeError("this buffer has normal mode only: create it with low_latency_mode=True")
+        return self._backend
+
+    def _sound_backend(self, mid_trip: bool = False) -> Backend:
+        if self._normal is not None:
+            self._raise_normal_faults(self._normal, mid_trip)
+        return super()._sound_backend(mid_trip)
+
+    def _open_normal(self) -> Transport:
+        """Engines pass a large num_nvl_bytes to buffers that never use it, so those wait for a call."""
+        self._require_life()
+        if not self.num_nvl_bytes:
+            raise ValueError(NO_NORMAL_MEMORY.format(0))
+        if self._backend and self._backend.streams and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "normal mode's first call allocates, which a CUDA graph cannot hold: make one beforehand"
+            )
+        rendezvous = self._new_rendezvous()  # Each mode's communicators need a store of their own.
+        sizes = rendezvous.gather((self.num_nvl_bytes, self.num_rdma_bytes))
+        self.num_nvl_bytes, self.num_rdma_bytes = near, far = [max(each) for each in zip(*sizes, strict=True)]
+        streams = self._backend.streams if self._backend else None
+        self._normal = self._close_when_collected(
+            open_transport(rendezvous, self._settings, near, far, streams)
+        )
+        return self._normal
+
+    def _raw_memory(self, low_latency: bool) -> torch.Tensor:
+        if low_latency and self._backend:
+            return self._backend.memory()
+        return (self._normal or self._open_normal()).memory(far=low_latency)

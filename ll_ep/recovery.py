@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -55,8 +57,9 @@ class RecoveryCalls(BufferCore):
         Every rank calls it. With `collective=False` it waits for no peer: the live ranks must then stop
         calling before any of them resets, and go on only once all have.
         """
-        backend = self._open_backend()
-        backend.settle()
+        parts = self._parts()
+        for part in parts:
+            part.settle()
 
         def all_have(step: str) -> bool:
             return not collective or set(self._rendezvous.gather(step)) == {step}
@@ -64,17 +67,20 @@ class RecoveryCalls(BufferCore):
         # A reset that timed out leaves its ranks some rounds ahead. The others catch up here.
         while True:
             if all_have("stopped"):
-                backend.restart()
+                for part in parts:
+                    part.restart()
                 self._dispatches.abandon()
                 self._combines.abandon()
                 self._has_raised = False
                 if all_have("restarted"):
                     return
 
-    def _raw_memory(self, low_latency: bool) -> torch.Tensor:
-        if not low_latency:
-            raise ValueError("this buffer has low-latency memory only: pass use_rdma_buffer=True")
-        return self._open_backend().memory()
+    @abstractmethod
+    def _parts(self) -> list[Any]:
+        """The backend of each mode that is in use."""
+
+    @abstractmethod
+    def _raw_memory(self, low_latency: bool) -> torch.Tensor: ...
 
     def _shrinking_backend(self) -> Backend:
         backend = self._open_backend()

@@ -17,9 +17,11 @@ class EventOverlap:
     """
 
     def __init__(
-        self, event: torch.cuda.Event | None = None, extra_tensors: tuple[torch.Tensor, ...] | None = None
+        self,
+        event: torch.cuda.Event | EventOverlap | None = None,
+        extra_tensors: tuple[torch.Tensor, ...] | None = None,
     ) -> None:
-        self.event = event
+        self.event: torch.cuda.Event | None = event.event if isinstance(event, EventOverlap) else event
         self.extra_tensors = extra_tensors
 
     def current_stream_wait(self) -> None:
@@ -34,6 +36,13 @@ class EventOverlap:
         self.current_stream_wait()
 
 
+class EventHandle(EventOverlap):
+    """This point of the current stream. Before CUDA is in use there is nothing to wait for."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None)
+
+
 def is_capturing(stream: torch.cuda.Stream) -> bool:
     with torch.cuda.stream(stream):
         return torch.cuda.is_current_stream_capturing()
@@ -44,7 +53,7 @@ class StreamOrder:
 
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
-        self._side_stream = torch.cuda.Stream(device, priority=-1)
+        self.side_stream = torch.cuda.Stream(device, priority=-1)
         self._stream = torch.cuda.current_stream(device)
         self._handle: int = self._stream.cuda_stream
 
@@ -80,8 +89,30 @@ class StreamOrder:
     ) -> tuple[Result, EventOverlap]:
         """Queue `work` on the side stream, behind what the current stream holds."""
         used = tuple(tensor for tensor in tensors if tensor is not None)
-        self._side_stream.wait_stream(torch.cuda.current_stream(self._index))
-        with torch.cuda.stream(self._side_stream):
+        self.side_stream.wait_stream(torch.cuda.current_stream(self._index))
+        with torch.cuda.stream(self.side_stream):
             result = work()
         self.protect(*used)
-        return result, EventOverlap(self._side_stream.record_event(), used)
+        return result, EventOverlap(self.side_stream.record_event(), used)
+
+    def run_after(
+        self,
+        event: torch.cuda.Event | None,
+        work: Callable[[], tuple[Result, Iterable[torch.Tensor | None]]],
+        inputs: Iterable[torch.Tensor | None],
+    ) -> tuple[Result, EventOverlap]:
+        """Queue `work` on the side stream, behind `event` or else the current stream.
+
+        It allocates there, since the current stream's free memory may still be in use after `event`, and
+        returns its result and the tensors that the current stream will use.
+        """
+        current = torch.cuda.current_stream(self._index)
+        self.side_stream.wait_event(current.record_event() if event is None else event)
+        with torch.cuda.stream(self.side_stream):
+            result, outputs = work()
+        used = tuple(tensor for tensor in inputs if tensor is not None)
+        self.protect(*used)
+        for tensor in outputs:
+            if tensor is not None:
+                tensor.record_stream(current)
+        return result, EventOverlap(self.side_stream.record_event(), used)

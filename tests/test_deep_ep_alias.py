@@ -14,16 +14,20 @@ ROUND_TRIP = """
 import os, sys, torch, torch.distributed as dist
 import deep_ep
 from deep_ep.buffer import Buffer
-from deep_ep.utils import EventOverlap
+from deep_ep.utils import EventHandle, EventOverlap
 
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(os.environ["RANK"]), world_size=2)
 nbytes = deep_ep.Buffer.get_low_latency_rdma_size_hint(4, 128, 2, 2)
-buffer = Buffer(dist.group.WORLD, 0, nbytes, low_latency_mode=True)
+config = deep_ep.Config(2)
+buffer = Buffer(dist.group.WORLD, config.get_nvl_buffer_size_hint(256, 2), nbytes, low_latency_mode=True)
 x = torch.full((1, 128), 1.0 + dist.get_rank(), dtype=torch.bfloat16)
 ids = torch.tensor([[0, 1]], dtype=deep_ep.topk_idx_t)
 rows, _, handle, event, _ = buffer.low_latency_dispatch(x, ids, 4, 2, use_fp8=False)
 out, _, _ = buffer.low_latency_combine(rows, ids, torch.ones(1, 2), handle)
 assert isinstance(event, EventOverlap)
+per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 2, EventOverlap(EventHandle()))
+rows, _, _, _, handle, _ = buffer.dispatch(x, None, per_rank, per_node, in_rank, per_expert, config=config)
+assert torch.equal(buffer.combine(rows, handle, config=config)[0], out)
 os.write(1, f"{out.unique().item()}\\n".encode())
 dist.destroy_process_group()
 """

@@ -11,6 +11,7 @@ from .ranks import on_ranks
 from .trips import Case, Trip
 
 CASE = Case(tokens=(4, 4))
+STREAM_OPTIONS = "previous_event=None async_finish=False allocate_on_comm_stream=False"
 
 
 def refuses(call, good_arguments, mistakes):
@@ -91,6 +92,7 @@ def test_a_refused_buffer_changes_no_state(rank):
     mistakes = [
         ({"group": None}, "pass a process group"),
         ({"num_rdma_bytes": 0}, "get_low_latency_rdma_size_hint"),
+        ({"low_latency_mode": False}, "num_nvl_bytes is 0"),
         ({"backend": "mpi"}, "backend is 'mpi'"),
         ({"backend": "cuda", "device": "cpu"}, "needs a CUDA device"),
         ({"device": "cuda:99"}, "device is cuda:99"),
@@ -99,12 +101,8 @@ def test_a_refused_buffer_changes_no_state(rank):
         ({"max_sms": 1}, "at least 2"),
         ({"ranks_per_node": 0}, "ranks_per_node is 0"),
     ]
-    unbuilt = {"low_latency_mode": False}
     if rank.index == 0:
         refuses(ll_ep.Buffer, good, mistakes)
-        for name, value in unbuilt.items():
-            with pytest.raises(NotImplementedError, match=f"{name}={value}"):
-                ll_ep.Buffer(**{**good, name: value})
     Trip(rank.buffer(CASE), CASE).run()
 
 
@@ -142,6 +140,17 @@ def test_a_buffer_one_byte_short_is_refused(rank):
             "return_recv_hook=False out=None combine_wait_recv_cost_stats=None",
         ),
         ("get_next_low_latency_combine_buffer", "handle"),
+        ("set_num_sms", "new_num_sms"),
+        ("get_dispatch_config", "num_ranks"),
+        ("get_combine_config", "num_ranks"),
+        ("get_dispatch_layout", f"topk_idx num_experts {STREAM_OPTIONS}"),
+        (
+            "dispatch",
+            "x handle=None num_tokens_per_rank=None num_tokens_per_rdma_rank=None is_token_in_rank=None "
+            "num_tokens_per_expert=None topk_idx=None topk_weights=None expert_alignment=1 "
+            f"num_worst_tokens=0 config=None {STREAM_OPTIONS}",
+        ),
+        ("combine", f"x handle topk_weights=None bias=None config=None {STREAM_OPTIONS}"),
     ],
 )
 def test_positional_arguments_are_deepeps(method, positional):

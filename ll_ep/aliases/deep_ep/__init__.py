@@ -2,7 +2,7 @@
 
 from torch import int64 as topk_idx_t
 
-from .buffer import Buffer
-from .utils import EventOverlap
+from .buffer import Buffer, Config
+from .utils import EventHandle, EventOverlap
 
-__all__ = ["Buffer", "EventOverlap", "topk_idx_t"]
+__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]

@@ -1,5 +1,5 @@
 """Where DeepEP defines `Buffer`."""
 
-from ll_ep import Buffer
+from ll_ep import Buffer, Config
 
-__all__ = ["Buffer"]
+__all__ = ["Buffer", "Config"]

@@ -1,5 +1,5 @@
 """Where DeepEP defines `EventOverlap`."""
 
-from ll_ep import EventOverlap
+from ll_ep import EventHandle, EventOverlap
 
-__all__ = ["EventOverlap"]
+__all__ = ["EventHandle", "EventOverlap"]

@@ -1,0 +1,295 @@
+// Python's view of the kernels: raw addresses and a stream handle, so that no torch version is built in.
+// Arguments are checked in Python. ll_ep/_normal_kernels.pyi has the signatures.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <vector>
+
+#include "common/launch.h"
+#include "normal/batch.h"
+#include "normal/kernels.h"
+
+namespace py = pybind11;
+
+namespace ll_ep::normal {
+namespace {
+
+using Address = uintptr_t;
+using Rows = std::pair<Address, int64_t>;
+using IdArray = std::pair<Address, bool>;
+
+// The values are those of ll_ep.errors.Phase and ll_ep.normal.wire.Call.
+constexpr int kDispatchSend = 0, kDispatchReceive = 1, kCombineReceive = 3;
+constexpr int kCombineCall = 3;
+
+template <typename T = char>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <typename T = int>
+T field(const py::handle& object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
+Strided strided(Rows rows) { return {at(rows.first), rows.second}; }
+Ids ids_at(IdArray ids) { return {at(ids.first), ids.second}; }
+
+// One rank's buffer on one device.
+struct Endpoint {
+  enum NetworkKernel { kMeet, kDispatch, kCombine };
+
+  Window window{};
+  Kernels kernels = built_kernels();
+  std::vector<Address> network_kernels;
+  int device, channels_per_block, shared_bytes, stage_bytes;
+  int64_t near_slots, far_slots;
+
+  Endpoint(const py::object& nodes, int rank, const std::vector<Address>& neighbours, int64_t far_offset,
+           Address report, int device, int channels_per_sm, int shared_bytes, uint64_t timeout_ns,
+           const std::vector<int>& pes, std::vector<Address> network_kernels)
+      : network_kernels(std::move(network_kernels)),
+        device(device),
+        channels_per_block(channels_per_sm),
+        shared_bytes(shared_bytes) {
+    const auto near = field<std::array<int64_t, 4>>(nodes, "near_offsets");
+    const auto far = field<std::array<int64_t, 2>>(nodes, "far_offsets");
+    const int node_ranks = neighbours.size();
+    window = {at(neighbours[rank % node_ranks]),
+              rank,
+              field(nodes, "ranks"),
+              rank / node_ranks,
+              field(nodes, "count"),
+              Divisor(node_ranks),
+              field(nodes, "header_bytes"),
+              near[0],
+              near[1],
+              far_offset,
+              near[2],
+              far_offset + far[0],
+              at<Report>(report),
+              timeout_ns};
+    near_slots = near[3];
+    far_slots = far_offset + far[1];
+    std::transform(neighbours.begin(), neighbours.end(), window.neighbours, at<char>);
+    std::copy(pes.begin(), pes.end(), window.pes);
+    stage_bytes = stage_bytes_within(shared_bytes, channels_per_block, window.columns());
+    load_kernels();
+  }
+
+  void load_kernels() {
+    const DeviceGuard guard(device);
+    preload(kernels.layout);
+    preload(kernels.route);
+    preload(kernels.meet);
+    preload(kernels.dispatch, shared_bytes);
+    preload(kernels.combine, shared_bytes);
+  }
+
+  CUfunction network_kernel(NetworkKernel kernel) const {
+    return reinterpret_cast<CUfunction>(network_kernels[kernel]);
+  }
+
+  Launcher on(Address stream) const { return {device, 0, false, reinterpret_cast<cudaStream_t>(stream)}; }
+
+  void layout(Address stream, int num_sms, int experts, IdArray ids, int tokens, int topk, Address counts,
+              Address in_rank) const {
+    const LayoutParams params{window,
+                              ExpertMap(experts, window.ranks),
+                              ids_at(ids),
+                              tokens,
+                              topk,
+                              at<int>(counts),
+                              at<uint8_t>(in_rank)};
+    on(stream).launch(kernels.layout,
+                      Grid::of(std::clamp(ceil_div(tokens, kRouteWarps), 1, num_sms), kRouteWarps), params);
+  }
+
+  // The acquire loads' partners are the fences in faults.cuh.
+  Cause cause_of(int peer) const {
+    return Cause{__atomic_load_n(reinterpret_cast<const uint32_t*>(&window.report->peers[peer].cause),
+                                 __ATOMIC_ACQUIRE)};
+  }
+
+  bool has_reported() const { return __atomic_load_n(&window.report->any, __ATOMIC_ACQUIRE); }
+
+  bool is_broken() const {
+    for (int peer = 0; has_reported() && peer < window.ranks; ++peer)
+      if (cause_of(peer) != Cause::kNone) return true;
+    return false;
+  }
+
+  py::list faults() const {
+    py::list found;
+    if (!has_reported()) return found;
+    for (int peer = 0; peer < window.ranks; ++peer) {
+      const Fault& fault = window.report->peers[peer];
+      if (const Cause cause = cause_of(peer); cause != Cause::kNone)
+        found.append(py::make_tuple(static_cast<int>(cause),
+                                    fault.in_combine ? kCombineReceive : kDispatchReceive, fault.call, peer,
+                                    fault.ours, fault.theirs));
+    }
+    if (const uint64_t bad_id = __atomic_load_n(&window.report->bad_id, __ATOMIC_RELAXED))
+      found.append(py::make_tuple(static_cast<int>(Cause::kBadId), kDispatchSend, 0, window.rank,
+                                  (bad_id >> 32) - 1, static_cast<int32_t>(bad_id)));
+    return found;
+  }
+};
+
+// One dispatch or combine. Python fills it in as it allocates, and launches its kernels in turn.
+class Call {
+ public:
+  Call(const Endpoint& endpoint, Address stream, const py::object& wire, const py::object& rings)
+      : endpoint_(endpoint), launcher_(endpoint.on(stream)), blocks_(field(rings, "num_sms")) {
+    p_.window = endpoint.window;
+    p_.rings = {field(rings, "channels"),
+                endpoint.channels_per_block,
+                field(rings, "slot_bytes"),
+                field(rings, "near_run"),
+                Divisor(field(rings, "near_depth")),
+                Divisor(field(rings, "chunk_rows")),
+                endpoint.near_slots,
+                endpoint.far_slots,
+                endpoint.far_slots + field<int64_t>(rings, "far_slots_bytes")};
+    const auto [weights, ids, places, mask] = field<std::array<int, 4>>(wire, "side_places");
+    p_.wire = {field(wire, "side_bytes"),
+               field(wire, "value_bytes"),
+               field(wire, "scale_words"),
+               field(wire, "topk"),
+               weights,
+               ids,
+               places,
+               mask};
+    p_.header = {field<uint64_t>(wire, "signature"), field<uint64_t>(rings, "signature")};
+    p_.experts = ExpertMap(field(wire, "experts"), p_.window.ranks);
+    p_.stage_bytes = endpoint.stage_bytes;
+    p_.is_combine = field(wire, "call") == kCombineCall;
+    p_.is_fresh = field<bool>(wire, "is_fresh");
+    check_stage();
+  }
+
+  void set_inputs(Rows x, Rows sides, Address weights) {
+    p_.x = strided(x);
+    p_.sides = strided(sides);
+    p_.weights = at<float>(weights);
+  }
+
+  void set_choices(Address scales, IdArray ids) {
+    p_.scales = at<uint32_t>(scales);
+    p_.ids = ids_at(ids);
+  }
+
+  void set_handle(int tokens, Address dispatch, Address masks, Address sent, Address starts,
+                  Address forwarded_masks) {
+    p_.handle.tokens = tokens;
+    p_.handle.dispatch = at<Epoch>(dispatch);
+    p_.handle.masks = at<uint32_t>(masks);
+    p_.handle.sent = at<int>(sent);
+    p_.handle.starts = at<int>(starts);
+    p_.handle.forwarded_masks = at<uint32_t>(forwarded_masks);
+  }
+
+  void set_routing(Address in_rank, Address per_expert, Address summary, int row_room, int forward_room,
+                   int expert_row_room) {
+    p_.in_rank = at<uint8_t>(in_rank);
+    p_.tokens_per_expert = at<int>(per_expert);
+    p_.summary = at<int>(summary);
+    p_.row_room = row_room;
+    p_.forward_room = forward_room;
+    p_.expert_row_room = expert_row_room;
+  }
+
+  void set_grouping(Address choice_rows, Address choice_offsets, Address counts, Address offsets,
+                    Address starts, int alignment) {
+    p_.choice_rows = at<int>(choice_rows);
+    p_.choice_offsets = at<int>(choice_offsets);
+    p_.expert_counts = at<int>(counts);
+    p_.handle.expert_offsets = at<int>(offsets);
+    p_.handle.expert_starts = at<int>(starts);
+    p_.alignment = alignment;
+  }
+
+  void set_expert_rows(Address rows, int topk) {
+    p_.handle.expert_rows = at<int>(rows);
+    p_.wire.topk = topk;
+  }
+
+  void route() const { launcher_.launch(endpoint_.kernels.route, Grid::of(blocks_, kRouteWarps), p_); }
+
+  void meet() const { launch(endpoint_.kernels.meet, Endpoint::kMeet, Grid::of(1, kMeetWarps)); }
+
+  void dispatch(Rows values, Address scales, IdArray ids, Address weights, Address row_weights) {
+    p_.out = strided(values);
+    p_.out_scales = at<uint32_t>(scales);
+    p_.out_ids = ids_at(ids);
+    p_.out_weights = at<float>(weights);
+    p_.out_row_weights = at<float>(row_weights);
+    launch(endpoint_.kernels.dispatch, Endpoint::kDispatch, stream_grid());
+  }
+
+  void combine(Rows sums, Rows side_sums, const std::vector<Rows>& biases, bool is_fp16) {
+    p_.out = strided(sums);
+    p_.out_sides = strided(side_sums);
+    std::transform(biases.begin(), biases.end(), p_.biases, strided);
+    p_.is_fp16 = is_fp16;
+    launch(endpoint_.kernels.combine, Endpoint::kCombine, stream_grid());
+  }
+
+ private:
+  // A stage holds a side and some values, or some values of every term of a sum.
+  void check_stage() const {
+    const int terms = std::max(p_.window.node_ranks.value + p_.window.nodes + kBiases, kWarpSize);
+    const int needed = std::max(p_.wire.side_bytes + kVectorBytes, terms * kVectorBytes);
+    if (needed > p_.stage_bytes)
+      throw py::value_error("this call needs stages of " + std::to_string(needed) +
+                            " bytes, but this GPU's shared memory allows " + std::to_string(p_.stage_bytes) +
+                            ": send fewer scales with a row, or use fewer ranks");
+  }
+
+  Grid stream_grid() const {
+    Grid grid = Grid::of(blocks_, kWarpsPerChannel * p_.rings.channels_per_block);
+    grid.shared_bytes = endpoint_.shared_bytes;
+    return grid;
+  }
+
+  void launch(void (*built)(Params), Endpoint::NetworkKernel across_nodes, Grid grid) const {
+    if (endpoint_.network_kernels.empty())
+      launcher_.launch(built, grid, p_);
+    else
+      launcher_.launch(endpoint_.network_kernel(across_nodes), grid, p_);
+  }
+
+  const Endpoint& endpoint_;
+  Launcher launcher_;
+  int blocks_;
+  Params p_{};
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_normal_kernels, module) {
+  module.attr("REPORT_BYTES") = sizeof(Report);
+  module.attr("SUMMARY_TOTALS") = kSummaryTotals;
+  py::class_<Call>(module, "Call", py::module_local())
+      .def("set_inputs", &Call::set_inputs)
+      .def("set_choices", &Call::set_choices)
+      .def("set_handle", &Call::set_handle)
+      .def("set_routing", &Call::set_routing)
+      .def("set_grouping", &Call::set_grouping)
+      .def("set_expert_rows", &Call::set_expert_rows)
+      .def("route", &Call::route)
+      .def("meet", &Call::meet)
+      .def("dispatch", &Call::dispatch)
+      .def("combine", &Call::combine);
+  py::class_<Endpoint>(module, "Endpoint", py::module_local())
+      .def(py::init<py::object, int, std::vector<Address>, int64_t, Address, int, int, int, uint64_t,
+                    std::vector<int>, std::vector<Address>>())
+      .def("layout", &Endpoint::layout)
+      .def("call", [](const Endpoint& endpoint, Address stream, const py::object& wire,
+                      const py::object& rings) { return Call(endpoint, stream, wire, rings); })
+      .def("faults", &Endpoint::faults)
+      .def("is_broken", &Endpoint::is_broken);
+}
+
+}  // namespace ll_ep::normal

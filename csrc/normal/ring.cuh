@@ -1,0 +1,174 @@
+// The ring protocol. No step here waits.
+//
+// A ring has one writing warp and one reading warp. With L ranks to a node, near ring n * L + j joins this
+// rank to rank j of its own node, for the tokens that belong to node n. Far ring `ranks + n` joins it to
+// the rank that has the same place on node n. Each exists once in each direction and in each channel.
+#pragma once
+
+#include "common/warp.cuh"
+#include "normal/batch.h"
+#include "normal/ptx.cuh"
+
+namespace ll_ep::normal {
+
+// The network of a single node. kernels.nvshmem.cu has the other.
+struct NoNetwork {
+  static constexpr bool kExists = false;
+};
+
+// A signal is a count under the call's epoch, so none is ever cleared, and an old one reads as zero.
+constexpr int kCountBits = 24;
+
+LL_EP_PORTABLE uint64_t signal_of(Epoch epoch, int count) { return epoch << kCountBits | count; }
+
+LL_EP_PORTABLE int count_in(uint64_t signal, Epoch epoch) {
+  return signal >> kCountBits == epoch ? static_cast<int>(signal - signal_of(epoch, 0)) : 0;
+}
+
+// The writing ends of a channel's rings, or the reading ends.
+template <typename Network, bool kWrites>
+class Ends {
+ public:
+  __device__ __forceinline__ Ends(const Params& params, int channel, Epoch epoch, End* ends)
+      : window_(params.window), rings_(params.rings), channel_(channel), epoch_(epoch), ends_(ends) {}
+
+  __device__ __forceinline__ End& operator[](int ring) const { return ends_[ring]; }
+
+  __device__ __forceinline__ bool is_near(int ring) const {
+    return !Network::kExists || ring < window_.ranks;
+  }
+
+  __device__ __forceinline__ int peer(int ring) const {
+    return is_near(ring) ? window_.first_neighbour() + window_.node_ranks.remainder(ring)
+                         : (ring - window_.ranks) * window_.node_ranks.value + window_.place_in_node();
+  }
+
+  __device__ __forceinline__ void open(int ring, int total, int first_row) const {
+    const int depth = is_near(ring) ? rings_.near_depth.value : kChunks * rings_.chunk_rows.value;
+    ends_[ring] = {0, kWrites ? depth : 0, 0, total, first_row};
+  }
+
+  // How far this end may go before it announces. A near ring stops early, to keep its other end busy.
+  __device__ __forceinline__ int stop(int ring) const {
+    const End& end = ends_[ring];
+    return is_near(ring) ? min(end.limit, end.announced + rings_.near_run) : end.limit;
+  }
+
+  // A writer's far slots are its own staging.
+  __device__ __forceinline__ char* slot(int ring, int position) const {
+    if (!is_near(ring)) {
+      const int chunk = rings_.chunk_rows.quotient(position);
+      return far_chunk(kWrites ? rings_.staged_slots : rings_.far_slots, here(ring), chunk) +
+             int64_t{position - chunk * rings_.chunk_rows.value} * rings_.slot_bytes;
+    }
+    const int reading_ring = channel_ * window_.ranks + (kWrites ? near_mirror(ring) : ring);
+    const int64_t index =
+        int64_t{reading_ring} * rings_.near_depth.value + rings_.near_depth.remainder(position);
+    return (kWrites ? neighbour(ring) : window_.base) + rings_.near_slots + index * rings_.slot_bytes;
+  }
+
+  // One thread learns how far the other end has come. The loads acquire what announce() released.
+  __device__ __forceinline__ void poll(int ring) const {
+    End& end = ends_[ring];
+    if (is_near(ring)) {
+      if (end.limit - end.position >= rings_.near_run) return;
+      const int count = count_in(ptx::load_signal(near_word(window_.base, kWrites, ring)), epoch_);
+      end.limit = count + (kWrites ? rings_.near_depth.value : 0);
+    } else if constexpr (Network::kExists) {
+      for (; end.limit < end.total; end.limit += rings_.chunk_rows.value) {
+        const int chunk = rings_.chunk_rows.quotient(end.limit) - (kWrites ? kChunks : 0);
+        if (!Network::has_reached(far_word(kWrites, here(ring), chunk), signal_of(epoch_, chunk + 1))) break;
+      }
+    }
+  }
+
+  // Tells the other ends how far these have come. The whole warp calls it after a release fence, each lane
+  // with a ring of its own or kAbsent.
+  __device__ __forceinline__ void announce(int ring) const {
+    if (ring != kAbsent && is_near(ring) && ends_[ring].announced != ends_[ring].position) {
+      const int count = ends_[ring].announced = ends_[ring].position;
+      ptx::store_signal(near_word(neighbour(ring), !kWrites, near_mirror(ring)), signal_of(epoch_, count));
+    }
+    if constexpr (Network::kExists) {
+      const bool is_far = ring != kAbsent && !is_near(ring);
+      if constexpr (kWrites)
+        put_chunks(is_far ? ring : kAbsent);
+      else if (is_far)
+        free_chunks(ring);
+    }
+  }
+
+ private:
+  // Two signals to one word could swap on the network. So each chunk's place has words of its own, and a
+  // signal follows only on the answer to the one before.
+  __device__ __forceinline__ void put_chunks(int lane_ring) const {
+    const int rows = rings_.chunk_rows.value;
+    for (;;) {
+      End end{};
+      if (lane_ring != kAbsent) end = ends_[lane_ring];
+      const int due = min(rows, end.total - end.announced * rows);
+      const unsigned ready = __ballot_sync(kAllLanes, due > 0 && end.announced * rows + due <= end.position);
+      if (!ready) return;
+      const int lane = __ffs(ready) - 1;
+      const int ring = __shfl_sync(kAllLanes, lane_ring, lane),
+                chunk = __shfl_sync(kAllLanes, end.announced, lane);
+      Network::put(
+          far_chunk(rings_.far_slots, there(ring), chunk), far_chunk(rings_.staged_slots, here(ring), chunk),
+          int64_t{__shfl_sync(kAllLanes, due, lane)} * rings_.slot_bytes, far_word(false, there(ring), chunk),
+          signal_of(epoch_, chunk + 1), window_.pes[peer(ring)]);
+      if (lane_index() == lane) ++ends_[ring].announced;
+    }
+  }
+
+  // Only the credits that the writer will wait for, so that none is still under way in the next call.
+  __device__ __forceinline__ void free_chunks(int ring) const {
+    End& end = ends_[ring];
+    const int rows = rings_.chunk_rows.value;
+    for (int& chunk = end.announced;
+         (chunk + 1) * rows <= end.position && (chunk + kChunks) * rows < end.total; ++chunk)
+      Network::signal(far_word(true, there(ring), chunk), signal_of(epoch_, chunk + 1),
+                      window_.pes[peer(ring)]);
+  }
+
+  __device__ __forceinline__ char* neighbour(int ring) const {
+    return window_.neighbours[window_.node_ranks.remainder(ring)];
+  }
+
+  // The ring's number at its other end.
+  __device__ __forceinline__ int near_mirror(int ring) const {
+    return ring - window_.node_ranks.remainder(ring) + window_.place_in_node();
+  }
+
+  __device__ __forceinline__ uint64_t* near_word(char* memory, bool freed, int ring) const {
+    return reinterpret_cast<uint64_t*>(memory + window_.near_words) + (channel_ * 2 + freed) * window_.ranks +
+           ring;
+  }
+
+  // A far ring's place among those of this rank, and among those of its peer. Neither has one to its own
+  // node.
+  __device__ __forceinline__ int here(int ring) const {
+    const int node = ring - window_.ranks;
+    return node - (node > window_.node);
+  }
+  __device__ __forceinline__ int there(int ring) const {
+    return window_.node - (window_.node > ring - window_.ranks);
+  }
+
+  __device__ __forceinline__ uint64_t* far_word(bool freed, int place, int chunk) const {
+    return reinterpret_cast<uint64_t*>(window_.base + window_.far_words) +
+           ((channel_ * 2 + freed) * (window_.nodes - 1) + place) * kChunks + chunk % kChunks;
+  }
+
+  __device__ __forceinline__ char* far_chunk(int64_t slots, int place, int chunk) const {
+    const int64_t index = (channel_ * (window_.nodes - 1) + place) * kChunks + chunk % kChunks;
+    return window_.base + slots + index * rings_.chunk_rows.value * rings_.slot_bytes;
+  }
+
+  const Window& window_;
+  const Rings& rings_;
+  int channel_;
+  Epoch epoch_;
+  End* ends_;
+};
+
+}  // namespace ll_ep::normal

@@ -1,0 +1,106 @@
+"""Checks of normal mode's arguments."""
+
+from __future__ import annotations
+
+import torch
+
+from .. import checks
+from ..shape import HIDDEN_MULTIPLE, MAX_EXPERTS, MAX_HIDDEN, MAX_SCALE_WORDS, MAX_TOPK, within
+from .base import Cargo, NormalHandle, Transport
+from .wire import Call, Wire
+
+Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
+Bias = tuple[torch.Tensor | None, torch.Tensor | None] | torch.Tensor | None
+
+# All ranks' tokens together stay below 2^30.
+MAX_TOKENS = 4_000_000
+MAX_ROWS = 2**30
+MAX_ALIGNMENT = 1024
+
+
+def check_ids(ids: torch.Tensor, device: torch.device) -> None:
+    checks.check_kind("topk_idx", ids, checks.ID_TYPES, device)
+    if ids.dim() != 2:
+        raise ValueError(f"topk_idx has shape {list(ids.shape)}, but must be [tokens, top-k]: reshape it")
+    within("the number of tokens", len(ids), 0, MAX_TOKENS, "send a larger batch in chunks")
+    within("top-k", ids.shape[1], 1, MAX_TOPK, "split the columns of topk_idx over calls")
+
+
+def check_experts(experts: int) -> int:
+    return within("num_experts", experts, 1, MAX_EXPERTS, "use a buffer per set of experts")
+
+
+def check_rows(x: torch.Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    checks.check_kind("x", x, dtypes, device)
+    if x.dim() != 2:
+        raise ValueError(f"x has shape {list(x.shape)}, but must be [tokens, hidden]: reshape it")
+    hidden = within("hidden", x.shape[1], HIDDEN_MULTIPLE, MAX_HIDDEN, "pad the rows, or send them in parts")
+    if hidden % HIDDEN_MULTIPLE:
+        padded = hidden + -hidden % HIDDEN_MULTIPLE
+        raise ValueError(
+            f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad it to {padded}"
+        )
+
+
+def check_row_count(x: torch.Tensor, rows: int, meaning: str) -> None:
+    if len(x) != rows:
+        raise ValueError(f"x has {len(x)} rows, but must have {rows}: {meaning}")
+
+
+def check_weights(weights: torch.Tensor | None, rows: int, device: torch.device) -> None:
+    if weights is not None:
+        checks.check_kind("topk_weights", weights, (torch.float32,), device)
+        if weights.dim() != 2 or len(weights) != rows:
+            raise ValueError(
+                f"topk_weights has shape {list(weights.shape)}, but must be [{rows}, top-k]: one per id"
+            )
+        within("top-k", weights.shape[1], 1, MAX_TOPK, "split the columns of topk_weights over calls")
+
+
+def cargo_of(x: Rows, ids: torch.Tensor | None, weights: torch.Tensor | None, device: torch.device) -> Cargo:
+    """A dispatch's rows."""
+    values, scales = x if isinstance(x, tuple) else (x, None)
+    check_rows(values, checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES, device)
+    within("the number of tokens", len(values), 0, MAX_TOKENS, "send a larger batch in chunks")
+    if scales is not None:
+        words = checks.check_scales(scales, len(values), device)
+        within("a row's 32-bit words of scales", words, 1, MAX_SCALE_WORDS, "use larger groups")
+    check_weights(weights, len(values), device)
+    if ids is not None:
+        check_ids(ids, device)
+        check_row_count(values, len(ids), "one for each row of topk_idx")
+        if weights is not None:
+            checks.check_tensor("topk_weights", weights, (torch.float32,), device, ids.shape, "one per id")
+    return Cargo(values, scales, ids, weights)
+
+
+def biases_of(bias: Bias, x: torch.Tensor, tokens: int) -> tuple[torch.Tensor, ...]:
+    given = bias if isinstance(bias, tuple) else (bias,)
+    if len(given) > 2:
+        raise ValueError(f"bias has {len(given)} tensors, but must have one or two: add the others up first")
+    biases = tuple(each for each in given if each is not None)
+    for each in biases:
+        checks.check_tensor("bias", each, (x.dtype,), x.device, (tokens, x.shape[1]), "a row for each token")
+    return biases
+
+
+def check_handle(handle: object, transport: Transport) -> NormalHandle:
+    if not isinstance(handle, NormalHandle) or handle.owner is not transport:
+        raise ValueError("handle is not from this buffer's dispatch: pass the one that it returned")
+    return handle
+
+
+def wire_of(call: Call, cargo: Cargo, experts: int = 0, mask_words: int = 0) -> Wire:
+    values, scales, ids, weights, _ = cargo
+    choices = weights if ids is None else ids
+    return Wire(
+        call,
+        values.shape[1],
+        values.dtype,
+        0 if scales is None else scales.shape[1] * scales.itemsize // 4,
+        0 if choices is None else choices.shape[1],
+        ids is not None,
+        weights is not None,
+        experts,
+        mask_words,
+    )

@@ -1,0 +1,308 @@
+"""Normal mode on the CUDA kernels. The host waits only to learn how many rows a dispatch brings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from cuda.bindings import driver
+from torch.nn.functional import pad
+
+from .. import _normal_kernels as kernels
+from ..backends.base import Settings
+from ..backends.driver import call as call_driver
+from ..backends.memory import open_memory
+from ..errors import Fault
+from ..layout import VECTOR_BYTES, align
+from ..permutation import Permutation
+from ..permutation.base import RowArrays
+from ..rendezvous import Rendezvous
+from ..shape import MAX_EXPERTS
+from ..streams import StreamOrder
+from .base import Cargo, NormalHandle, Routing, Transport
+from .faults import error_for
+from .layout import CHANNELS_PER_SM, Nodes, Rings
+from .wire import LINE_BYTES, WORD_BYTES, Wire
+
+MAX_TIMEOUT_NS = 2**63
+NETWORK_SOURCE = "normal/kernels.nvshmem.cu"
+NETWORK_KERNELS = ["meet_across_nodes", "dispatch_across_nodes", "combine_across_nodes"]
+EPOCH_WORDS = 2
+MOST_SHARED_BYTES = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+STATIC_SHARED_BYTES = 1024  # Left for a kernel's own variables, and NVSHMEM's.
+
+
+@dataclass
+class Record:
+    """The memory of the kernels' Handle."""
+
+    words: torch.Tensor
+    places: tuple[int, int, int, int]  # The addresses of the epoch, masks, counts sent and starts.
+    forwarded_masks: torch.Tensor | None = None
+
+
+class CudaTransport(Transport):
+    name = "cuda"
+    streams: StreamOrder
+
+    def __init__(
+        self, rendezvous: Rendezvous, settings: Settings, streams: StreamOrder, far_bytes: int
+    ) -> None:
+        super().__init__(rendezvous.rank, settings, streams)
+        self._device = device = settings.device
+        self._far_offset = far_offset = align(settings.nbytes, LINE_BYTES)
+        self._region = region = open_memory(
+            rendezvous,
+            settings,
+            lambda near: far_offset + (0 if all(near) else far_bytes),
+            kernels.REPORT_BYTES,
+        )
+        self.nodes = nodes = Nodes.of(region.nodes)
+        self.nbytes = region.nbytes
+        self._used_bytes = far_offset + (far_bytes if nodes.count > 1 else 0)
+        sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self.max_sms = min(settings.max_sms or sms, sms)
+        try:
+            self._endpoint = rendezvous.together(self._open_endpoint)
+        except BaseException:
+            region.close()
+            raise
+
+    def _open_endpoint(self) -> kernels.Endpoint:
+        region, size = self._region, self.nodes.node_ranks
+        with torch.inference_mode(False):
+            self._summary = torch.zeros(
+                kernels.SUMMARY_TOTALS + MAX_EXPERTS, dtype=torch.int32, pin_memory=True
+            )
+        first = self.rank - self.rank % size
+        network = region.network if self.nodes.count > 1 else None
+        shared_bytes = (
+            call_driver(driver.cuDeviceGetAttribute, MOST_SHARED_BYTES, self._device.index)
+            - STATIC_SHARED_BYTES
+        )
+        return kernels.Endpoint(
+            self.nodes,
+            self.rank,
+            [address or 0 for address in region.near[first : first + size]],
+            self._far_offset,
+            region.host,
+            self._device.index,
+            CHANNELS_PER_SM,
+            shared_bytes,
+            min(int(self.settings.timeout_s * 1e9), MAX_TIMEOUT_NS),
+            network.pes if network else [],
+            network.load(NETWORK_SOURCE, NETWORK_KERNELS, shared_bytes) if network else [],
+        )
+
+    def layout(self, ids: torch.Tensor, experts: int, num_sms: int) -> tuple[torch.Tensor, torch.Tensor]:
+        stream, ids = self.streams.enter(), ids.contiguous()
+        counts = ids.new_zeros(self.nodes.columns + experts, dtype=torch.int32)
+        in_rank = ids.new_empty(len(ids), self.nodes.ranks, dtype=torch.bool)
+        self._endpoint.layout(
+            stream, num_sms, experts, _ids(ids), len(ids), ids.shape[1], counts.data_ptr(), in_rank.data_ptr()
+        )
+        return counts, in_rank
+
+    def dispatch(
+        self, wire: Wire, rings: Rings, sent: Cargo, way: Routing | NormalHandle, zeroed: bool
+    ) -> tuple[Cargo, NormalHandle]:
+        call = self._endpoint.call(self.streams.enter(), wire, rings)
+        tokens = len(sent.values)
+        sides = torch.empty(tokens, wire.side_bytes, dtype=torch.uint8, device=self._device)
+        dense = Cargo(_vector_rows(sent.values), *map(_dense, sent[1:4]))
+        call.set_inputs(_strided(dense.values), _strided(sides), _address(dense.weights))
+        call.set_choices(_address(dense.scales), _ids(dense.ids))
+        if isinstance(way, NormalHandle):
+            handle = way
+            self._use(call, handle)
+            if wire.side_bytes:
+                call.route()
+            call.meet()
+            grouped = None
+        else:
+            handle = self._new_handle(call, wire, rings, dense, way)
+            grouped = handle.permutation
+
+        rows = handle.num_recv_tokens
+        value_rows = rows if grouped is None else grouped.num_rows
+        room = torch.zeros if zeroed and grouped is None else torch.empty
+        values = room(
+            value_rows, wire.value_bytes // wire.dtype.itemsize, dtype=wire.dtype, device=self._device
+        )
+        scales = None if sent.scales is None else sent.scales.new_empty(value_rows, sent.scales.shape[1])
+        # Filled first, so that neither padding nor a timeout leaves an id that would lead a kernel astray.
+        ids = None if sent.ids is None else sent.ids.new_full((rows, wire.topk), -1)
+        weights = None if sent.weights is None else sent.weights.new_zeros(rows, wire.topk)
+        row_weights = None if grouped is None or weights is None else weights.new_empty(value_rows)
+        if grouped is not None:
+            grouped._mover(rings.num_sms).clear_padding(
+                RowArrays(values, scales, row_weights), clear_unused=True
+            )
+        call.dispatch(_strided(values), _address(scales), _ids(ids), _address(weights), _address(row_weights))
+        return Cargo(values[:, : wire.hidden].contiguous(), scales, ids, weights, row_weights), handle
+
+    def combine(
+        self, wire: Wire, rings: Rings, sent: Cargo, handle: NormalHandle, biases: tuple[torch.Tensor, ...]
+    ) -> Cargo:
+        call = self._endpoint.call(self.streams.enter(), wire, rings)
+        self._use(call, handle)
+        values, side_words = _vector_rows(sent.values), wire.side_bytes // WORD_BYTES
+        sides = None if sent.weights is None else _vector_rows(pad(sent.weights, (0, side_words - wire.topk)))
+        call.set_inputs(_strided(values), _strided(sides), 0)
+        side_sums = None if sides is None else sides.new_empty(handle.num_tokens, side_words)
+        sums = self._sum(call, wire, handle, biases, side_sums)
+        return Cargo(sums, weights=None if side_sums is None else side_sums[:, : wire.topk].contiguous())
+
+    def unpermute_combine(
+        self, wire: Wire, rings: Rings, sent: Cargo, handle: NormalHandle, biases: tuple[torch.Tensor, ...]
+    ) -> Cargo:
+        assert handle.permutation is not None
+        call = self._endpoint.call(self.streams.enter(), wire, rings)
+        self._use(call, handle)
+        self.streams.protect(handle.permutation.rows)
+        values, weights = _vector_rows(sent.values), _dense(sent.weights)
+        call.set_inputs(_strided(values), _strided(None), _address(weights))
+        call.set_expert_rows(handle.permutation.rows.data_ptr(), handle.permutation.topk)
+        return Cargo(self._sum(call, wire, handle, biases, None))
+
+    def memory(self, far: bool) -> torch.Tensor:
+        whole = self._region.tensor(self._used_bytes)
+        return whole[self._far_offset :] if far else whole[: self.settings.nbytes]
+
+    def faults(self) -> list[Fault]:
+        found = self._endpoint.faults()
+        return [Fault(*fields) for fields in found] if found else []
+
+    def wait(self) -> None:
+        # The whole device, since a graph may have been replayed on any stream.
+        torch.cuda.synchronize(self._device)
+
+    def settle(self) -> None:
+        self.wait()
+        if self._region.network is not None:
+            self._region.network.drain()
+
+    def restart(self) -> None:
+        self._region.zero(self._used_bytes)
+
+    def close(self) -> None:
+        self._region.close()
+
+    def _use(self, call: kernels.Call, handle: NormalHandle) -> None:
+        record: Record = handle.record
+        self.streams.protect(record.words, record.forwarded_masks)
+        call.set_handle(handle.num_tokens, *record.places, _address(record.forwarded_masks))
+
+    def _new_handle(
+        self, call: kernels.Call, wire: Wire, rings: Rings, sent: Cargo, way: Routing
+    ) -> NormalHandle:
+        """Route the tokens and swap counts with the peers."""
+        nodes, tokens, grouping = self.nodes, len(sent.values), way.grouping
+        experts, cells = len(self.expert_range(wire.experts, self.rank)), nodes.columns * rings.channels
+        sizes = (
+            EPOCH_WORDS,
+            tokens * nodes.mask_words,
+            cells,
+            cells + 1,
+            nodes.ranks * experts if grouping else 0,
+        )
+        *starts, end = accumulate(sizes, initial=0)
+        words = self._new_words(end)
+        epoch, masks, counts_sent, row_starts, expert_starts = (
+            words.data_ptr() + WORD_BYTES * start for start in starts
+        )
+        record = Record(words, (epoch, masks, counts_sent, row_starts))
+        handle = NormalHandle(tokens, way.worst_rows, rings.num_sms, self, record)
+        self._use(call, handle)
+        in_rank, per_expert = way.in_rank.contiguous(), way.tokens_per_expert.contiguous()
+        if grouping is not None:
+            assert sent.ids is not None
+            every_row = Permutation.worst_rows(tokens, wire.topk, wire.experts)
+            scan = Permutation(sent.ids, wire.experts, num_rows=every_row, num_sms=rings.num_sms)
+            per_expert = scan.counts
+            # Zeroed, so that a timeout leaves no offset that would lead a kernel astray.
+            counts, offsets = words.new_zeros(2 * experts + 1).split([experts, experts + 1])
+            call.set_grouping(
+                scan.rows.data_ptr(),
+                scan.offsets.data_ptr(),
+                counts.data_ptr(),
+                offsets.data_ptr(),
+                expert_starts,
+                grouping.alignment,
+            )
+
+        forwarded = way.worst_rows * nodes.node_ranks if nodes.count > 1 else 0
+        expert_rows = (grouping and grouping.num_rows) or 0
+        summary = 0 if way.worst_rows else self._summary.data_ptr()
+        call.set_routing(
+            in_rank.data_ptr(), per_expert.data_ptr(), summary, way.worst_rows, forwarded, expert_rows
+        )
+        call.route()
+        call.meet()
+        if summary:
+            totals, handle.expert_counts = self._await_summary(experts)
+            handle.num_recv_tokens, forwarded, expert_rows = totals
+        if nodes.count > 1:
+            record.forwarded_masks = self._new_words(forwarded * nodes.mask_words)
+            self._use(call, handle)
+        if grouping is not None:
+            rows = words.new_full((handle.num_recv_tokens, wire.topk), -1)
+            handle.permutation = Permutation._filled(rows, counts, offsets, grouping.alignment, expert_rows)
+            call.set_expert_rows(rows.data_ptr(), wire.topk)
+        return handle
+
+    def _await_summary(self, experts: int) -> tuple[list[int], list[int]]:
+        torch.cuda.current_stream(self._device).synchronize()
+        if self._endpoint.is_broken():
+            raise error_for(self.faults(), self.rank, self.settings.timeout_s)
+        summary = self._summary[: kernels.SUMMARY_TOTALS + experts].tolist()
+        return summary[: kernels.SUMMARY_TOTALS], summary[kernels.SUMMARY_TOTALS :]
+
+    def _new_words(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self._device)
+
+    def _sum(
+        self,
+        call: kernels.Call,
+        wire: Wire,
+        handle: NormalHandle,
+        biases: tuple[torch.Tensor, ...],
+        side_sums: torch.Tensor | None,
+    ) -> torch.Tensor:
+        sums = torch.empty(handle.num_tokens, wire.hidden, dtype=wire.dtype, device=self._device)
+        addends = [_vector_rows(bias) for bias in biases]
+        call.meet()
+        call.combine(
+            _strided(sums), _strided(side_sums), [*map(_strided, addends)], wire.dtype is torch.float16
+        )
+        return sums
+
+
+def _vector_rows(rows: torch.Tensor) -> torch.Tensor:
+    """`rows`, copied only if they are not dense runs of whole, aligned vectors."""
+    row_bytes = rows.shape[1] * rows.itemsize
+    address, stride = _strided(rows)
+    if rows.stride(1) == 1 and (address | stride | row_bytes) % VECTOR_BYTES == 0:
+        return rows
+    copy = rows.new_empty(len(rows), align(row_bytes, VECTOR_BYTES) // rows.itemsize)
+    copy[:, : rows.shape[1]] = rows
+    return copy
+
+
+def _dense(words: torch.Tensor | None) -> torch.Tensor | None:
+    if words is None or (words.is_contiguous() and words.data_ptr() % WORD_BYTES == 0):
+        return words
+    return words.clone(memory_format=torch.contiguous_format)
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _strided(rows: torch.Tensor | None) -> tuple[int, int]:
+    return (0, 0) if rows is None else (rows.data_ptr(), rows.stride(0) * rows.itemsize)
+
+
+def _ids(ids: torch.Tensor | None) -> tuple[int, bool]:
+    return _address(ids), ids is not None and ids.dtype is torch.int64

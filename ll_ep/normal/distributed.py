@@ -1,0 +1,212 @@
+"""Normal mode in torch operations, over gloo or NCCL. It runs anywhere, and waits on the host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from .. import errors
+from ..backends.base import Settings
+from ..backends.exchange import Arrival, Exchange, Header
+from ..errors import Fault, Phase
+from ..permutation import Permutation, permute, unpermute
+from ..rendezvous import Rendezvous
+from ..streams import StreamOrder
+from .base import Cargo, Grouping, NormalHandle, Routing, Transport
+from .faults import Cause, error_for
+from .layout import Nodes, Rings
+from .wire import Wire
+
+
+class Record(NamedTuple):
+    call: int
+    tokens: torch.Tensor  # Of the rows that were sent, which are sorted by rank.
+    rows_by_rank: list[int]
+    rows_by_source: list[int]
+
+
+class DistributedTransport(Transport):
+    name = "torch"
+
+    def __init__(self, rendezvous: Rendezvous, settings: Settings, streams: StreamOrder | None) -> None:
+        super().__init__(rendezvous.rank, settings, streams)
+        size = settings.links.ranks_per_node or rendezvous.ranks
+        self.nodes = Nodes.of([rank // size for rank in range(rendezvous.ranks)])
+        self._exchange = Exchange(rendezvous, settings.device, settings.timeout_s)
+        self._calls = 0
+        self._own_faults: list[Fault] = []
+
+    def layout(self, ids: torch.Tensor, experts: int, num_sms: int) -> tuple[torch.Tensor, torch.Tensor]:
+        self._enter()
+        nodes, ids = self.nodes, ids.long()
+        valid = (ids >= 0) & (ids < experts)
+        for token, k in (~valid & (ids != -1)).nonzero()[:1].tolist():
+            fault = Fault(errors.Cause.BAD_ID, Phase.DISPATCH_SEND, 0, self.rank, token, int(ids[token, k]))
+            self._own_faults.append(fault)
+        stops = ids.new_tensor([self.expert_range(experts, rank).stop for rank in range(nodes.ranks)])
+        in_rank = ids.new_zeros(len(ids), nodes.ranks, dtype=torch.bool)
+        in_rank[valid.nonzero()[:, 0], torch.bucketize(ids[valid], stops, right=True)] = True
+        in_node = in_rank.view(len(ids), nodes.count, nodes.node_ranks).any(2)
+        return torch.cat(
+            [in_rank.sum(0), in_node.sum(0), ids[valid].bincount(minlength=experts)]
+        ).int(), in_rank
+
+    def dispatch(
+        self, wire: Wire, rings: Rings, sent: Cargo, way: Routing | NormalHandle, zeroed: bool
+    ) -> tuple[Cargo, NormalHandle]:
+        self._enter()
+        self._calls += 1
+        if isinstance(way, NormalHandle):
+            record, handle = way.record, way
+            header = Header(Phase.DISPATCH_RECEIVE, self._calls, wire.signature, record.call)
+            arrival = self._swap(header, _pack(sent)[record.tokens], record.rows_by_rank)
+            return _with_rows(_unpack(arrival.rows, sent), handle.num_recv_tokens), handle
+
+        header = Header(Phase.DISPATCH_RECEIVE, self._calls, wire.signature, 0)
+        tokens, rows_by_rank = way.in_rank.T.nonzero()[:, 1], way.in_rank.sum(0).tolist()
+        arrival = self._swap(header, _pack(sent)[tokens], rows_by_rank)
+        shares = [self.expert_range(wire.experts, rank) for rank in range(self.nodes.ranks)]
+        ours = shares[self.rank]
+        counts = self._swap(header, way.tokens_per_expert[:, None].contiguous(), [*map(len, shares)]).rows
+        rows = way.worst_rows or len(arrival.rows)
+        self._require(Cause.NO_ROOM, rows, len(arrival.rows))
+        received = _with_rows(_localise(_unpack(arrival.rows, sent), ours), rows)
+        record = Record(self._calls, tokens, rows_by_rank, arrival.rows_by_source)
+        handle = NormalHandle(len(sent.values), rows, rings.num_sms, self, record)
+        handle.expert_counts = counts.view(len(shares), len(ours)).sum(0).tolist()
+        if way.grouping is not None:
+            received = self._group(received, handle, len(ours), way.grouping)
+        return received, handle
+
+    def combine(
+        self, wire: Wire, rings: Rings, sent: Cargo, handle: NormalHandle, biases: tuple[torch.Tensor, ...]
+    ) -> Cargo:
+        self._enter()
+        self._calls += 1
+        record = handle.record
+        header = Header(Phase.COMBINE_RECEIVE, self._calls, wire.signature, record.call)
+        arrival = self._swap(header, _pack(sent)[: sum(record.rows_by_source)], record.rows_by_source)
+        returned = _unpack(arrival.rows, sent)
+
+        def add_up(rows: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
+            sums = rows.new_zeros(handle.num_tokens, rows.shape[1], dtype=torch.float32)
+            for tokens, terms in zip(
+                *(each.split(record.rows_by_rank) for each in (record.tokens, rows)), strict=True
+            ):
+                sums[tokens] += terms
+            for terms in more:
+                sums += terms
+            return sums.to(rows.dtype)
+
+        weights = None if returned.weights is None else add_up(returned.weights)
+        return Cargo(add_up(returned.values, *biases), weights=weights)
+
+    def unpermute_combine(
+        self, wire: Wire, rings: Rings, sent: Cargo, handle: NormalHandle, biases: tuple[torch.Tensor, ...]
+    ) -> Cargo:
+        assert handle.permutation is not None
+        self._enter()
+        sums = unpermute(sent.values, handle.permutation, sent.weights)
+        return self.combine(wire, rings, Cargo(sums), handle, biases)
+
+    def memory(self, far: bool) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self.settings.device)
+
+    def faults(self) -> list[Fault]:
+        return self._exchange.faults + self._own_faults
+
+    def wait(self) -> None:
+        self._exchange.wait()
+        if self.streams:
+            torch.cuda.synchronize(self.settings.device)
+
+    def restart(self) -> None:
+        self._exchange.restart()
+        self._calls, self._own_faults = 0, []
+
+    def close(self) -> None:
+        self._exchange.close()
+
+    def _enter(self) -> None:
+        if self.streams:
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
+            self.streams.enter()
+
+    def _swap(self, header: Header, rows: torch.Tensor, rows_by_peer: list[int]) -> Arrival:
+        arrival = self._exchange.start(header, rows, rows_by_peer).result()
+        if arrival is None:
+            raise error_for(self.faults(), self.rank, self.settings.timeout_s)
+        if self.streams:
+            self.streams.protect(arrival.rows)
+        return arrival
+
+    def _require(self, cause: Cause, room: int, needed: int) -> None:
+        if needed > room:
+            self._own_faults.append(
+                Fault(cause, Phase.DISPATCH_RECEIVE, self._calls, self.rank, room, needed)
+            )
+            raise error_for(self.faults(), self.rank, self.settings.timeout_s)
+
+    def _group(self, received: Cargo, handle: NormalHandle, experts: int, grouping: Grouping) -> Cargo:
+        assert received.ids is not None
+        alignment, num_rows = grouping
+        permutation = Permutation(received.ids, experts, alignment=alignment, backend="torch")
+        if num_rows is not None:
+            self._require(Cause.NO_EXPERT_ROOM, num_rows, permutation.num_rows)
+            permutation.num_rows = num_rows
+        handle.permutation, handle.expert_counts = permutation, permutation.counts.tolist()
+        if received.scales is None:
+            values, row_weights = permute(received.values, permutation, received.weights)
+            return received._replace(values=values, row_weights=row_weights)
+        (values, scales), row_weights = permute(
+            (received.values, received.scales), permutation, received.weights
+        )
+        return received._replace(values=values, scales=scales, row_weights=row_weights)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _pack(cargo: Cargo) -> torch.Tensor:
+    """A row of bytes for each token. Ids are int64, since ranks may differ in their type."""
+    parts = cargo._replace(ids=None if cargo.ids is None else cargo.ids.long())
+    return torch.cat([_as_bytes(part) for part in parts if part is not None], 1)
+
+
+def _unpack(rows: torch.Tensor, like: Cargo) -> Cargo:
+    parts, start = {}, 0
+    for name, part in like._asdict().items():
+        if part is not None:
+            dtype = torch.int64 if name == "ids" else part.dtype
+            end = start + part.shape[1] * dtype.itemsize
+            parts[name], start = _as_bytes(rows[:, start:end]).view(dtype), end
+    if like.ids is not None:
+        parts["ids"] = parts["ids"].clamp(-1, torch.iinfo(torch.int32).max).to(like.ids.dtype)
+    return Cargo(**parts)
+
+
+def _localise(cargo: Cargo, experts: range) -> Cargo:
+    if cargo.ids is None:
+        return cargo
+    foreign = (cargo.ids < experts.start) | (cargo.ids >= experts.stop)
+    weights = None if cargo.weights is None else cargo.weights.masked_fill(foreign, 0)
+    return cargo._replace(ids=(cargo.ids - experts.start).masked_fill(foreign, -1), weights=weights)
+
+
+def _with_rows(cargo: Cargo, rows: int) -> Cargo:
+    """Padded with zeros, and ids of -1."""
+    if rows == len(cargo.values):
+        return cargo
+    below = (0, 0, 0, rows - len(cargo.values))
+    parts = {
+        name: pad(part, below, value=-1)
+        if name == "ids"
+        else pad(part.view(torch.uint8), below).view(part.dtype)
+        for name, part in cargo._asdict().items()
+        if part is not None
+    }
+    return Cargo(**parts)

@@ -1,0 +1,131 @@
+"""Where everything lies in a rank's memory. The size hints, the size check and the kernels all use this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from ..layout import align
+from ..shape import MAX_EXPERTS, ceil_div
+from .wire import LINE_BYTES, WORD_BYTES
+
+if TYPE_CHECKING:
+    from .config import Config
+
+MAX_SMS = 256
+CHANNELS_PER_SM = 4
+MAX_CHANNELS = MAX_SMS * CHANNELS_PER_SM
+# A Config counts its rings as DeepEP has them: one set for each pair of SMs, on nodes of this many ranks.
+USUAL_NODE_RANKS = 8
+LEAST_NEAR_DEPTH = 2
+# These are the kernels'.
+CHUNKS = 4
+HEADER_BYTES = 32
+SIGNAL_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The ranks as equal runs, each of which shares peer memory, and the words that no call moves.
+
+    Memory is a near part, which `num_nvl_bytes` sizes, and a far part, which `num_rdma_bytes` does. Offsets
+    count from the start of their part.
+    """
+
+    ranks: int
+    node_ranks: int
+
+    @staticmethod
+    def of(names: list[int]) -> Nodes:
+        """The longest equal runs that each lie on one node. `names` has a name for each rank's node."""
+        ranks = len(names)
+        fitting = (
+            size
+            for size in range(ranks, 0, -1)
+            if ranks % size == 0 and all(name == names[rank - rank % size] for rank, name in enumerate(names))
+        )
+        return Nodes(ranks, next(fitting))
+
+    @property
+    def count(self) -> int:
+        return self.ranks // self.node_ranks
+
+    @property
+    def columns(self) -> int:
+        return self.ranks + self.count
+
+    @property
+    def mask_words(self) -> int:
+        return ceil_div(self.columns, 8 * WORD_BYTES)
+
+    @cached_property
+    def header_bytes(self) -> int:
+        counts = 2 * MAX_CHANNELS + ceil_div(MAX_EXPERTS, self.ranks)
+        return align(HEADER_BYTES + counts * WORD_BYTES, LINE_BYTES)
+
+    @cached_property
+    def near_offsets(self) -> tuple[int, ...]:
+        """After the state: the headers' stamps, the headers, the rings' signals and the slots."""
+        stamps, headers = 2 * self.ranks * SIGNAL_BYTES, 2 * self.ranks * self.header_bytes
+        return _ends(LINE_BYTES, stamps, headers, MAX_CHANNELS * 2 * self.ranks * SIGNAL_BYTES)
+
+    @cached_property
+    def far_offsets(self) -> tuple[int, ...]:
+        """After the outgoing headers: the rings' signals and the slots."""
+        signals = MAX_CHANNELS * 2 * (self.count - 1) * CHUNKS * SIGNAL_BYTES
+        return _ends(2 * self.ranks * self.header_bytes, signals)
+
+
+@dataclass(frozen=True)
+class Rings:
+    """The rings of one call."""
+
+    nodes: Nodes
+    slot_bytes: int
+    num_sms: int
+    near_depth: int
+    near_run: int
+    chunk_rows: int
+
+    @staticmethod
+    def of(config: Config, nodes: Nodes, slot_bytes: int, num_sms: int) -> Rings:
+        sharers = 2 * CHANNELS_PER_SM
+        near_rows = config.num_max_nvl_chunked_recv_tokens * min(nodes.ranks, USUAL_NODE_RANKS)
+        depth = max(near_rows // (sharers * nodes.ranks), LEAST_NEAR_DEPTH)
+        run = min(config.num_max_nvl_chunked_send_tokens, depth // 2)
+        chunk_rows = max(config.num_max_rdma_chunked_recv_tokens // (sharers * CHUNKS), 1)
+        chunk_rows = min(chunk_rows, config.num_max_rdma_chunked_send_tokens) if nodes.count > 1 else 1
+        return Rings(nodes, slot_bytes, num_sms, depth, run, chunk_rows)
+
+    @property
+    def channels(self) -> int:
+        return self.num_sms * CHANNELS_PER_SM
+
+    @cached_property
+    def far_slots_bytes(self) -> int:
+        """Of the rows that arrive. As many follow for the rows that leave."""
+        return self.channels * (self.nodes.count - 1) * CHUNKS * self.chunk_rows * self.slot_bytes
+
+    @cached_property
+    def near_bytes(self) -> int:
+        slots = self.channels * self.nodes.ranks * self.near_depth
+        return self.nodes.near_offsets[-1] + slots * self.slot_bytes
+
+    @cached_property
+    def far_bytes(self) -> int:
+        return 0 if self.nodes.count == 1 else self.nodes.far_offsets[-1] + 2 * self.far_slots_bytes
+
+    @cached_property
+    def signature(self) -> int:
+        return self.num_sms << 40 | self.near_depth << 20 | self.chunk_rows
+
+
+def read_rings(signature: int) -> str:
+    sms, depth, chunk_rows = signature >> 40, signature >> 20 & 0xFFFFF, signature & 0xFFFFF
+    return f"{sms} SMs, {depth} rows a ring and {chunk_rows} a put"
+
+
+def _ends(*sizes: int) -> tuple[int, ...]:
+    return tuple(accumulate(align(size, LINE_BYTES) for size in sizes))

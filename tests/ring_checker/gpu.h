@@ -1,0 +1,169 @@
+// Enough of CUDA to run the kernels' own code on the host. Each thread is a fiber, and a seeded scheduler
+// picks the warp that runs next, or the transfer that moves next.
+#pragma once
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#define __device__
+#define __forceinline__ inline
+#define __CUDA_ARCH__ 900
+
+struct uint4 {
+  uint32_t x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
+struct Index {
+  int x;
+};
+inline Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace gpu {
+
+constexpr int kLanes = 32;
+
+inline std::mt19937 random;
+
+// Threads wait here for each other, and each brings a value.
+struct Meeting {
+  int arrived = 0;
+  unsigned round = 0;
+  std::vector<uint64_t> values[2];
+};
+
+struct Fiber {
+  static constexpr size_t kStackBytes = 32 << 10;
+
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  jmp_buf place;
+  bool has_started = false, has_ended = false;
+};
+
+struct Block {
+  int rank, index, blocks, threads;
+  std::function<void(char*)> kernel;
+  std::vector<uint4> shared;
+  Meeting meeting;
+};
+
+struct Warp {
+  std::shared_ptr<Block> block;
+  int index;
+  int slowness;
+  Fiber lanes[kLanes];
+  Meeting meeting;
+  int live_lanes = kLanes;
+  int store_group = 0;
+};
+
+inline Warp* warp;
+inline Fiber* fiber;
+inline jmp_buf scheduler;
+
+// Unlike swapcontext(), this makes no system call.
+inline void yield() {
+  if (!_setjmp(fiber->place)) _longjmp(scheduler, 1);
+}
+
+inline void fiber_main() {
+  warp->block->kernel(reinterpret_cast<char*>(warp->block->shared.data()));
+  fiber->has_ended = true;
+  --warp->live_lanes;
+  yield();
+}
+
+inline void resume_fiber() {
+  if (_setjmp(scheduler)) return;
+  if (fiber->has_started) _longjmp(fiber->place, 1);
+  fiber->has_started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber->stack.get(), 0, Fiber::kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  setcontext(&context);
+}
+
+// Each lane runs alone until it has to wait, so one that relies on another without a __syncwarp() shows.
+inline void run_turn(Warp& chosen) {
+  warp = &chosen;
+  blockIdx.x = warp->block->index, gridDim.x = warp->block->blocks, blockDim.x = warp->block->threads;
+  const int shuffle = random() % kLanes;
+  for (int i = 0; i < kLanes; ++i) {
+    threadIdx.x = warp->index * kLanes + (i ^ shuffle);
+    fiber = &warp->lanes[i ^ shuffle];
+    if (!fiber->has_ended) resume_fiber();
+  }
+}
+
+inline const std::vector<uint64_t>& meet(Meeting& meeting, int size, int index, uint64_t value) {
+  const unsigned round = meeting.round;
+  std::vector<uint64_t>& values = meeting.values[round % 2];
+  values.resize(size);
+  values[index] = value;
+  if (++meeting.arrived == size) meeting.arrived = 0, ++meeting.round;
+  while (meeting.round == round) yield();
+  return values;
+}
+
+inline int lane() { return threadIdx.x % kLanes; }
+inline const std::vector<uint64_t>& meet_warp(uint64_t value) {
+  return meet(warp->meeting, kLanes, lane(), value);
+}
+
+template <typename To, typename From>
+To bits_as(From from) {
+  To to{};
+  std::memcpy(&to, &from, std::min(sizeof(To), sizeof(From)));
+  return to;
+}
+
+inline unsigned lanes_with(const std::vector<uint64_t>& values, uint64_t value) {
+  unsigned lanes = 0;
+  for (int i = 0; i < kLanes; ++i) lanes |= unsigned{values[i] == value} << i;
+  return lanes;
+}
+
+}  // namespace gpu
+
+using std::max, std::min;
+
+inline void __syncwarp() { gpu::meet_warp(0); }
+inline unsigned __ballot_sync(unsigned, bool vote) { return gpu::lanes_with(gpu::meet_warp(vote), 1); }
+inline bool __any_sync(unsigned all, bool vote) { return __ballot_sync(all, vote); }
+inline bool __all_sync(unsigned all, bool vote) { return !__ballot_sync(all, !vote); }
+inline unsigned __match_any_sync(unsigned, int value) {
+  return gpu::lanes_with(gpu::meet_warp(value), value);
+}
+
+template <typename T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return gpu::bits_as<T>(gpu::meet_warp(gpu::bits_as<uint64_t>(value))[lane]);
+}
+inline int __shfl_up_sync(unsigned all, int value, int distance) {
+  return __shfl_sync(all, value, gpu::lane() < distance ? gpu::lane() : gpu::lane() - distance);
+}
+
+inline bool __syncthreads_or(bool vote) {
+  const auto& votes = gpu::meet(gpu::warp->block->meeting, blockDim.x, threadIdx.x, vote);
+  return std::count(votes.begin(), votes.end(), 1);
+}
+inline void __syncthreads() { __syncthreads_or(false); }
+
+inline void __nanosleep(unsigned) { gpu::yield(); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline void atomicAdd(int* target, int amount) { *target += amount; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __uint_as_float(uint32_t bits) { return gpu::bits_as<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return gpu::bits_as<uint32_t>(value); }

@@ -1,0 +1,34 @@
+"""Normal mode in the set-ups that need processes of their own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .normal_trips import TINY, Case, FusedTrip, Trip, normal_buffer
+from .ranks import Pool, on_ranks, start_nvshmem
+from .test_normal import CASES
+
+pytestmark = pytest.mark.gpu
+
+
+def test_ranks_that_truly_race():
+    subprocess.run([sys.executable, "-m", "tests.normal_stress"], cwd=Path(__file__).parents[1], check=True)
+
+
+@on_ranks(8)
+def across_nodes(rank):
+    start_nvshmem(rank.group, rank.device)
+    for size, cases in ((4, [*CASES[1:], Case(tokens=(200, 170), config=TINY)]), (2, CASES[:2])):
+        buffer = normal_buffer(rank, Case(hidden=32768), ranks_per_node=size)
+        for case in cases:
+            Trip(buffer, case, size).run()
+        FusedTrip(Trip(buffer, Case(), size), 8).check()
+        buffer.check()
+
+
+def test_two_nodes_of_four_and_four_of_two():
+    # A process has one NVSHMEM world, and that of the shared pool has four ranks.
+    with Pool() as pool:
+        across_nodes(pool, "cuda")
