@@ -17,6 +17,8 @@ if find_spec("sglang") is None:  # Importing it here would change the process fo
     pytest.skip("needs SGLang: run .ci/engines", allow_module_level=True)
 
 FLAG = "--ep-backend ll_ep"
+LOW_LATENCY = "--deepep-mode low_latency"
+EIGHT_SMS = '{"normal_dispatch":{"num_sms":8},"normal_combine":{"num_sms":8}}'
 CAP = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 DEEPEP = "sglang.srt.layers.moe.token_dispatcher.deepep"
 RANKS, EXPERTS, TOPK, HIDDEN = 2, 8, 2, 256
@@ -81,35 +83,48 @@ def resolve(command, environment=()):
         (f"--moe-a2a-backend deepep {FLAG} --chunked-prefill-size 64 --max-running-requests 9", {}, 64, 9),
     ],
 )
-def test_the_flag_turns_on_what_it_needs(launch, options, environment, chunk, requests):
-    resolved = launch(resolve, options, environment)
+def test_in_low_latency_mode_every_batch_fits_the_cap(launch, options, environment, chunk, requests):
+    resolved = launch(resolve, f"{options} {LOW_LATENCY}", environment)
     assert (resolved["moe_a2a_backend"], resolved["deepep_mode"]) == ("deepep", "low_latency")
     assert resolved["ep_size"] == RANKS
     assert (resolved["chunked_prefill_size"], resolved["max_running_requests"]) == (chunk, requests)
     assert resolved["cuda_graph_config"]["decode"]["backend"] == "full"
 
 
-def test_prefill_graphs_fit_the_cap(launch):
-    graphs = launch(resolve, f"{FLAG} --cuda-graph-backend-prefill breakable")["cuda_graph_config"]["prefill"]
+@pytest.mark.parametrize(
+    ("options", "mode", "requests"), [("", "auto", 128), ("--deepep-mode normal", "normal", None)]
+)
+def test_with_normal_mode_prefill_is_as_large_as_with_deepep(launch, options, mode, requests):
+    resolved = launch(resolve, f"{FLAG} {options}")
+    assert (resolved["moe_a2a_backend"], resolved["deepep_mode"]) == ("deepep", mode)
+    assert resolved["max_running_requests"] == requests
+    plain = launch(resolve, f"--moe-a2a-backend deepep {options}")
+    assert resolved["chunked_prefill_size"] == plain["chunked_prefill_size"] > 256
+
+
+def test_prefill_graphs_that_hold_low_latency_calls_fit_the_cap(launch):
+    options = f"{FLAG} --cuda-graph-backend-prefill breakable"
+    graphs = launch(resolve, f"{options} {LOW_LATENCY}")["cuda_graph_config"]["prefill"]
     assert graphs["backend"] == "breakable"
     assert max(graphs["bs"]) == graphs["max_bs"] == 256
+    assert max(launch(resolve, options)["cuda_graph_config"]["prefill"]["bs"]) > 256
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--deepep-mode normal", "no normal mode"),
-        ("--deepep-config {}", "tunes normal mode"),
         ("--moe-a2a-backend mooncake", "--moe-a2a-backend mooncake: leave that out"),
         ("--deepep-dispatcher-output-dtype nvfp4", "bf16 or fp8"),
         ("--enable-single-batch-overlap", "--enable-two-batch-overlap"),
         ("--elastic-ep-backend mooncake", "ranks are fixed"),
         ("--use-ray", "no plugins in Ray"),
-        ("--chunked-prefill-size 257", "--chunked-prefill-size from 1 to 256"),
-        ("--chunked-prefill-size 512 --attn-dp-size 2", "--chunked-prefill-size from 1 to 256"),
-        ("--chunked-prefill-size -1", "not chunked"),
+        (f"{LOW_LATENCY} --chunked-prefill-size 257", "--chunked-prefill-size from 1 to 256"),
+        (
+            f"{LOW_LATENCY} --chunked-prefill-size 512 --attn-dp-size 2",
+            "--chunked-prefill-size from 1 to 256",
+        ),
+        (f"{LOW_LATENCY} --chunked-prefill-size -1", "not chunked"),
         ("--max-running-requests 257", "--max-running-requests 256 or fewer"),
-        ("--nnodes 2", "--disable-decode-cuda-graph"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_remedy(launch, options, message):
@@ -121,7 +136,7 @@ def test_draft_tokens_count_towards_the_cap(launch):
     drafts = "--speculative-algorithm NGRAM --speculative-num-draft-tokens 8"
     with pytest.raises(ValueError, match="--max-running-requests 32 or fewer"):
         launch(resolve, f"{FLAG} {drafts}")
-    assert launch(resolve, f"{FLAG} {drafts} --max-running-requests 32")["deepep_mode"] == "low_latency"
+    assert launch(resolve, f"{FLAG} {drafts} --max-running-requests 32")["deepep_mode"] == "auto"
 
 
 def test_a_cap_that_sglang_rejects_is_refused(launch):
@@ -218,9 +233,15 @@ class Layer:
         self.inputs = {"hidden_states": self.x, "topk_output": self.routing}
 
     def run_experts(self, received):
-        from sglang.srt.layers.moe.token_dispatcher import DeepEPLLCombineInput
+        from sglang.srt.layers.moe.token_dispatcher import DeepEPLLCombineInput, DeepEPNormalCombineInput
 
         self.wire_type, rows = received.hidden_states.dtype, received.hidden_states.float()
+        self.format = received.format.name
+        if self.format == "DEEPEP_NORMAL":
+            ids, gates = received.topk_ids, received.topk_weights
+            each = torch.einsum("th,ehd->ted", rows, self.local_weights.to(rows.device))
+            each = each.gather(1, ids.clamp(min=0)[..., None].expand(-1, -1, HIDDEN))
+            return DeepEPNormalCombineInput((each * gates[..., None]).sum(1).bfloat16(), ids, gates)
         if received.hidden_states_scale is not None:
             rows = rows * received.hidden_states_scale.repeat_interleave(128, dim=-1)
         y = torch.full_like(rows, torch.nan, dtype=torch.bfloat16)
@@ -262,15 +283,48 @@ def overlapped_round_trips(rank):
             dispatcher.combine_a(combine_input=outputs, tbo_subbatch_index=index)
         for index, half in enumerate(halves):
             half.check(dispatcher.combine_b(tbo_subbatch_index=index))
-    return half.wire_type, import_module(DEEPEP).DeepEPConfig.get_instance().num_sms
+    return half.wire_type
 
 
 @pytest.mark.parametrize(("name", "wire_type"), [("bf16", torch.bfloat16), ("fp8", torch.float8_e4m3fn)])
 def test_two_batch_overlap_round_trips_a_layer(launch, tmp_path, name, wire_type):
     options = f"{FLAG} --attn-dp-size 2 --enable-two-batch-overlap --deepep-dispatcher-output-dtype {name}"
-    assert (
-        launch(on_schedulers, options, overlapped_round_trips, tmp_path, "fork") == [(wire_type, 0)] * RANKS
-    )
+    assert launch(on_schedulers, options, overlapped_round_trips, tmp_path, "fork") == [wire_type] * RANKS
+
+
+def set_prefill(is_prefill):
+    from sglang.srt.layers import deep_gemm_wrapper
+    from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+
+    # SGLang's normal-mode combine refuses to run without DeepGEMM, of which it uses nothing.
+    deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM = is_prefill
+    set_is_extend_in_batch(is_prefill)
+
+
+def prefill_and_decode(rank):
+    from sglang.srt.layers.moe.utils import get_deepep_mode
+
+    dispatcher, formats = new_dispatcher(), []
+    dispatcher.prebuild()
+    for seed, (is_prefill, tokens) in enumerate([(True, (700, 0)), (False, (5, 3))] * 2):
+        set_prefill(is_prefill or get_deepep_mode().is_normal())
+        layer = Layer(rank, tokens[rank], seed)
+        layer.check(dispatcher.combine(combine_input=layer.run_experts(dispatcher.dispatch(**layer.inputs))))
+        formats.append(layer.format)
+    return formats
+
+
+@pytest.mark.parametrize(
+    ("options", "decode"),
+    [
+        ("", "DEEPEP_LL"),
+        (f"--deepep-mode normal --deepep-config {EIGHT_SMS}", "DEEPEP_NORMAL"),
+    ],
+)
+def test_prefill_takes_normal_mode(launch, tmp_path, options, decode):
+    options = f"{FLAG} --deepep-dispatcher-output-dtype bf16 {options}"
+    formats = launch(on_schedulers, options, prefill_and_decode, tmp_path, "fork")
+    assert formats == [["DEEPEP_NORMAL", decode] * 2] * RANKS
 
 
 def load_nvfp4(rank):

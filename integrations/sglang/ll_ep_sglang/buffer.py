@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPBuffer
-from sglang.srt.runtime_context import get_device
+from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPBuffer, DeepEPConfig
+from sglang.srt.runtime_context import get_device, get_parallel
 
 from ll_ep import Buffer
 
@@ -16,11 +16,6 @@ logger = logging.getLogger("ll_ep")
 
 # One per process. SGLang keeps its buffer there, and reads it back itself.
 _engine_state = DeepEPBuffer._state
-
-
-class SglangBuffer(Buffer):
-    # Two-batch overlap keeps this many SMs from its GEMMs. None is held between a send and its hook.
-    num_sms = 0
 
 
 def shared_buffer(
@@ -35,19 +30,41 @@ def shared_buffer(
     state = _engine_state()
     if state.buffer is None:
         cap = num_max_dispatch_tokens_per_rank
-        nbytes = Buffer.get_low_latency_rdma_size_hint(cap, hidden_size, group.size(), num_experts)
+        has_normal, has_low_latency = deepep_mode.enable_normal(), deepep_mode.enable_low_latency()
+        near, far = _normal_sizes(group, hidden_size * param_bytes) if has_normal else (0, 0)
+        if has_low_latency:
+            far = max(far, Buffer.get_low_latency_rdma_size_hint(cap, hidden_size, group.size(), num_experts))
         # Sooner than SGLang's watchdog, which would end the server without naming the silent rank.
         timeout_s = get_device().watchdog_timeout / 2
-        state.buffer = SglangBuffer(group, num_rdma_bytes=nbytes, low_latency_mode=True, timeout_s=timeout_s)
+        has_fabric = torch.cuda.is_available() and DeepEPBuffer.mnnvl_fabric_supported()
+        state.buffer = Buffer(group, near, far, has_low_latency, allow_mnnvl=has_fabric, timeout_s=timeout_s)
+        if has_normal:
+            # Normal mode's first call allocates. That must precede SGLang's count of the free memory.
+            no_ids = torch.empty(0, 1, dtype=torch.int64, device=state.buffer.device)
+            state.buffer.get_dispatch_layout(no_ids, num_experts)
         state.hidden_size, state.num_experts = hidden_size, num_experts
         state.num_max_dispatch_tokens_per_rank = cap
         logger.info(
-            "ll_ep carries the expert traffic of %d ranks on its %s backend, with up to %d tokens a rank",
+            "ll_ep carries the expert traffic of %d ranks on its %s backend, in %s mode",
             group.size(),
             state.buffer.backend,
-            cap,
+            deepep_mode.value,
         )
     return state.buffer
+
+
+def _normal_sizes(group: dist.ProcessGroup, row_bytes: int) -> tuple[int, int]:
+    chosen, ranks = DeepEPConfig.get_instance(), group.size()
+    chosen.resolve_topology(group)
+    configs = (
+        chosen.normal_dispatch_config or Buffer.get_dispatch_config(ranks),
+        chosen.normal_combine_config or Buffer.get_combine_config(ranks),
+    )
+    node = get_parallel().launch_world_size // get_parallel().nnodes
+    return (
+        max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs),
+        max(config.get_rdma_buffer_size_hint(row_bytes, ranks, ranks_per_node=node) for config in configs),
+    )
 
 
 def check_formats(dispatcher: Any) -> None:

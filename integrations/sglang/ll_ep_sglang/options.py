@@ -28,8 +28,6 @@ MAX_CAP = 1024  # SGLang's dispatcher asserts it.
 # The values that work for an option, and why no other does.
 ACCEPTED = {
     "moe_a2a_backend": ((None, "deepep"), "ll_ep takes the place of deepep"),
-    "deepep_mode": (("auto", "low_latency"), "ll_ep has no normal mode"),
-    "deepep_config": ((None,), "it tunes normal mode, which ll_ep lacks"),
     "deepep_dispatcher_output_dtype": (("auto", "bf16", "fp8"), "ll_ep dispatches bf16 or fp8"),
     "enable_single_batch_overlap": ((False,), "ll_ep overlaps by --enable-two-batch-overlap"),
     "elastic_ep_backend": ((None,), "ll_ep's ranks are fixed"),
@@ -41,17 +39,21 @@ def present_as_deepep(server_args: Any, step: Step) -> None:
     _check_accepted(resolving_view(server_args))
     if not 1 <= _cap() <= MAX_CAP:
         _refuse(f"{CAP}={_cap()}", f"set it from 1 to {MAX_CAP}")
-    declare_resolution(server_args, "ll_ep", moe_a2a_backend="deepep", deepep_mode="low_latency")
+    declare_resolution(server_args, "ll_ep", moe_a2a_backend="deepep")
     step(server_args)
 
 
 def default_to_batches_that_fit(server_args: Any, step: Step) -> None:
     options, cap = resolving_view(server_args), _cap()
     defaults = {}
-    if options.chunked_prefill_size is None:
+    if options.chunked_prefill_size is None and _prefills_with_low_latency(options):
         defaults["chunked_prefill_size"] = cap * options.tp_size
     # Speculative decoding has a small default of its own, which is chosen later.
-    if options.max_running_requests is None and not options.speculative_algorithm:
+    if (
+        options.max_running_requests is None
+        and not options.speculative_algorithm
+        and options.deepep_mode != "normal"
+    ):
         defaults["max_running_requests"] = cap * options.attn_dp_size
     if defaults:
         logger.info("ll_ep sets %s, so that every batch fits %s=%d", defaults, CAP, cap)
@@ -63,25 +65,30 @@ def check_final_options(server_args: Any, step: Step) -> None:
     step(server_args)
     options = resolving_view(server_args)
     _check_accepted(options)
-    if (options.moe_a2a_backend, options.deepep_mode) != ("deepep", "low_latency"):
-        chosen = f"--moe-a2a-backend {options.moe_a2a_backend} --deepep-mode {options.deepep_mode}"
+    if options.moe_a2a_backend != "deepep":
+        chosen = f"--moe-a2a-backend {options.moe_a2a_backend}"
         _refuse(f"a model or option for which SGLang chooses {chosen}", "leave out --ep-backend")
-    graphs = options.cuda_graph_config
-    if options.nnodes > options.pp_size and {graphs.decode.backend, graphs.prefill.backend} != {
-        Backend.DISABLED
-    }:
-        _refuse(
-            "CUDA graphs when experts span nodes",
-            "keep --tp-size within a node, or pass --disable-decode-cuda-graph --disable-prefill-cuda-graph",
-        )
+    if options.deepep_mode == "normal":
+        return
 
     # The ranks of one attention group share its batch out before they dispatch.
     limit = _cap() * (options.tp_size // options.attn_dp_size)
     if options.disaggregation_mode != "decode":
-        _check_prefill(server_args, limit)
-        _drop_prefill_graphs_above(server_args, limit)
+        if options.deepep_mode == "low_latency":
+            _check_prefill(server_args, limit)
+        # Only a breakable graph steps out to normal mode. The others capture low-latency calls.
+        if (
+            options.deepep_mode == "low_latency"
+            or options.cuda_graph_config.prefill.backend != Backend.BREAKABLE
+        ):
+            _drop_prefill_graphs_above(server_args, limit)
     if options.disaggregation_mode != "prefill":
         _check_decode(server_args, limit)
+
+
+def _prefills_with_low_latency(options: Any) -> bool:
+    # SGLang turns auto into low_latency for this runner, but only in a later step.
+    return bool(options.deepep_mode == "low_latency" or options.moe_runner_backend == "flashinfer_cutedsl")
 
 
 def _check_accepted(options: Any) -> None:

@@ -35,7 +35,7 @@ class _SelectAction(argparse.Action):
 
 
 def _add_flag(parser: argparse.ArgumentParser) -> None:
-    summary = "Carry expert-parallel traffic with ll_ep, in place of DeepEP's low-latency mode."
+    summary = "Carry expert-parallel traffic with ll_ep, in place of DeepEP."
     if (
         FLAG not in parser._option_string_actions
     ):  # A clash would stop the engine for those who never chose it.
@@ -79,10 +79,12 @@ def _select() -> None:
 @functools.cache
 @_supported_engine()
 def _swap_buffer() -> None:
+    from ll_ep import Buffer, Config
+
     from . import buffer
 
     deepep = resolve_name(DEEPEP)
-    deepep.Buffer = buffer.SglangBuffer  # It has no such name where DeepEP is not installed.
+    deepep.Buffer, deepep.Config = Buffer, Config  # It has no such names where DeepEP is not installed.
     _replace(deepep, "use_deepep", True)
     _replace(deepep.DeepEPBuffer, "get_deepep_buffer", staticmethod(buffer.shared_buffer))
     _follow(deepep._DeepEPDispatcherImplBase, "_validate_and_adjust_dtype", buffer.check_formats)
