@@ -2,12 +2,13 @@
 
     python -m benchmarks.statistics_cost
 
-Two sets of buffers, one of which counts, take turns on the same inputs. The ranks are streams of one GPU.
+Graphs captured before and after the buffers got Statistics take turns. The ranks are streams of one GPU.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -21,10 +22,11 @@ from ll_ep import Buffer, Statistics
 HIDDEN, TOPK, LOCAL_EXPERTS, CAP = 7168, 8, 32, 128
 TRIPS_PER_GRAPH = 32
 SAMPLES = 31
+LAYOUTS = {"expert-major": False, "token-major": True}
 
 
 class Ranks:
-    def __init__(self, ranks: int, counting: bool) -> None:
+    def __init__(self, ranks: int) -> None:
         self.experts = ranks * LOCAL_EXPERTS
         nbytes = Buffer.get_low_latency_rdma_size_hint(CAP, HIDDEN, ranks, self.experts, num_topk=TOPK)
         sms = torch.cuda.get_device_properties().multi_processor_count
@@ -38,8 +40,10 @@ class Ranks:
 
         with ThreadPoolExecutor(ranks) as threads:
             self.buffers = list(threads.map(make, range(ranks)))
-        self.statistics = [Statistics(buffer, self.experts) for buffer in self.buffers if counting]
         self.streams = [torch.cuda.Stream() for _ in self.buffers]
+
+    def start_counting(self) -> list[Statistics]:
+        return [Statistics(buffer, self.experts) for buffer in self.buffers]
 
     def trip(self, buffer: Buffer, token_major: bool, inputs: list[torch.Tensor]) -> None:
         x, ids, weights, y = inputs
@@ -91,7 +95,24 @@ def draw_inputs(tokens: int, ranks: int) -> list[torch.Tensor]:
 def compare(label: str, samplers: list[Callable[[], float]]) -> None:
     rounds = [[sample() for sample in samplers] for _ in range(SAMPLES)]
     without, counting = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{label}: {without:6.2f} us, counting {counting:6.2f} ({counting / without - 1:+.1%})", flush=True)
+    print(
+        f"{label:>34}: {without:6.2f} us, counting {counting:6.2f} ({counting / without - 1:+.1%})",
+        flush=True,
+    )
+
+
+def compare_graphs(count: int, token_counts: list[int]) -> None:
+    ranks, inputs = Ranks(count), {tokens: draw_inputs(tokens, count) for tokens in token_counts}
+    cases = list(itertools.product(LAYOUTS, token_counts))
+
+    def capture() -> list[Callable[[], float]]:
+        return [ranks.in_graph(LAYOUTS[layout], inputs[tokens]) for layout, tokens in cases]
+
+    plain, everyones, counting = capture(), ranks.start_counting(), capture()
+    for (layout, tokens), *samplers in zip(cases, plain, counting, strict=True):
+        compare(f"{count} ranks, {layout}, {tokens:3} tokens", samplers)
+    if not all(any(each.totals().tokens[0]) for each in everyones):
+        raise RuntimeError("a rank counted no tokens")
 
 
 def main() -> None:
@@ -99,19 +120,12 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 32, CAP], help="per rank")
     options = parser.parse_args()
-    for ranks in options.ranks:
-        both = Ranks(ranks, counting=False), Ranks(ranks, counting=True)
-        for token_major, layout in enumerate(("expert-major", " token-major")):
-            for tokens in options.tokens:
-                arguments = bool(token_major), draw_inputs(tokens, ranks)
-                compare(
-                    f"{ranks} ranks, {layout}, {tokens:3} tokens",
-                    [each.in_graph(*arguments) for each in both],
-                )
-            if ranks == 1:
-                compare(f"  eager, {layout}, on the host", [each.on_host(*arguments) for each in both])
-        if not all(any(each.totals().tokens[0]) for each in both[1].statistics):
-            raise RuntimeError("a rank counted no tokens")
+    for count in options.ranks:
+        compare_graphs(count, options.tokens)
+    plain, counting, inputs = Ranks(1), Ranks(1), draw_inputs(CAP, 1)
+    counting.start_counting()
+    for layout, token_major in LAYOUTS.items():
+        compare(f"on the host, {layout}", [each.on_host(token_major, inputs) for each in (plain, counting)])
 
 
 if __name__ == "__main__":
