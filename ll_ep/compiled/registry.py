@@ -47,8 +47,8 @@ class Call:
         call: Call | None = vars(ticket.untyped_storage()).get("ll_ep_call")
         if call is None:
             raise RuntimeError(
-                "a handle or hook was copied on its way between compiled graphs, as mode='reduce-overhead' "
-                "does: keep a dispatch, its combine and their hooks in one graph, with fullgraph=True"
+                "a handle or hook was copied on its way between compiled graphs: "
+                "keep a dispatch, its combine and their hooks in one graph, with fullgraph=True"
             )
         return call
 
