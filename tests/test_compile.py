@@ -173,6 +173,33 @@ def test_the_callers_own_tensors_and_other_options(buffer, hooks):
     assert_equal(run(torch.compile(with_options, fullgraph=True, backend="aot_eager")), run(with_options))
 
 
+@pytest.mark.parametrize(
+    ("dispatch_format", "combine_format"), [("use_mxfp8", "use_logfmt"), ("use_nvfp4", "use_fp8")]
+)
+def test_block_scaled_dispatches_and_compressed_combines(buffer, dispatch_format, combine_format):
+    def trip(x, ids, weights, y, global_scale):
+        options = {dispatch_format: True, "x_global_scale": global_scale, "return_recv_hook": True}
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(x, ids, CASE.cap, CASE.topk, **options)
+        hook()
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(y)
+        options = {combine_format: True, "zero_copy": True, "num_sms": 2}
+        return *rows, buffer.low_latency_combine(y, ids, weights, handle, **options)[0]
+
+    # Every expert gets every token, so that all its rows hold something to compare.
+    x, y = (torch.rand(*size, CASE.cap, 128, device=buffer.device).bfloat16() for size in ([], [CASE.topk]))
+    ids = torch.arange(CASE.topk, device=buffer.device).expand(CASE.cap, -1)
+    global_scale = torch.tensor([100.0], device=buffer.device) if dispatch_format == "use_nvfp4" else None
+    arguments = x, ids, ids.float(), y, global_scale
+    (*rows, out), (*expected_rows, expected) = (
+        torch.compile(trip, fullgraph=True)(*arguments),
+        trip(*arguments),
+    )
+    assert [(each.shape, each.stride()) for each in rows] == [
+        (each.shape, each.stride()) for each in expected_rows
+    ]
+    assert_equal([rows[0], out], [expected_rows[0], expected])
+
+
 @pytest.mark.parametrize("compiled_parts", ["dispatch", "combine", "both"])
 def test_handles_and_hooks_cross_the_edge_of_a_graph(buffer, compiled_parts):
     x, ids, weights = inputs(buffer)
@@ -213,13 +240,11 @@ def test_a_refusal_is_the_eager_one_and_a_graph_keeps_no_buffer_alive(buffer):
         (Buffer.combine_tokens, twins.combine_tokens),
     ],
 )
-def test_a_twin_takes_the_eager_arguments_or_leaves_the_graph(eager, twin):
-    ours, theirs = (list(inspect.signature(call).parameters.values())[1:] for call in (twin, eager))
-    known = {each.name: (each.kind, each.default) for each in ours if not each.name.startswith("other_")}
-    assert {each.name: (each.kind, each.default) for each in theirs if each.name in known} == known
-    assert all(each.default is None or each.default is False for each in theirs if each.name not in known)
-    positional = [each.name for each in ours if each.kind is each.POSITIONAL_OR_KEYWORD]
-    assert [each.name for each in theirs[: len(positional)]] == positional
+def test_a_twin_takes_the_eager_arguments(eager, twin):
+    def arguments(call):
+        return [(each.name, each.kind, each.default) for each in inspect.signature(call).parameters.values()]
+
+    assert arguments(twin)[1:] == arguments(eager)[1:]
 
 
 @on_ranks(2, only=["cuda"], one_node=True)

@@ -52,11 +52,11 @@ def dispatch(
     use_ue8m0: bool = False,
     async_finish: bool = False,
     return_recv_hook: bool = False,
-    *other_arguments: Any,
-    **other_options: Any,
+    *,
+    use_mxfp8: bool = False,
+    use_nvfp4: bool = False,
+    x_global_scale: Tensor | None = None,
 ) -> Any:
-    if _any_set(other_arguments, other_options):
-        return NotImplemented
     checks.check_finish(async_finish, return_recv_hook)
     stats = _dispatch_stats(buffer, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
     results = ops.dispatch(
@@ -67,14 +67,15 @@ def dispatch(
         topk_idx,
         num_max_dispatch_tokens_per_rank,
         num_experts,
-        bool(use_fp8),
-        bool(round_scale),
-        bool(use_ue8m0),
+        [bool(flag) for flag in (use_fp8, round_scale, use_ue8m0, use_mxfp8, use_nvfp4)],
+        None if x_global_scale is None else x_global_scale.detach(),
         *_lengths(stats),
         return_recv_hook,
     )
-    rows, counts = ((results[1], results[2]), results[3]) if use_fp8 else (results[1], results[2])
-    handle = TracedHandle(results[0], topk_idx, results[1].shape)
+    has_scales = use_fp8 or use_mxfp8 or use_nvfp4
+    rows, counts = ((results[1], results[2]), results[3]) if has_scales else (results[1], results[2])
+    rows_size = (counts.shape[0], buffer.group_size * num_max_dispatch_tokens_per_rank, x.shape[1])
+    handle = TracedHandle(results[0], topk_idx, rows_size)
     return rows, counts, handle, EventOverlap(), TracedHook(results, return_recv_hook, stats).hook()
 
 
@@ -90,10 +91,19 @@ def combine(
     return_recv_hook: bool = False,
     out: Tensor | None = None,
     combine_wait_recv_cost_stats: Tensor | None = None,
-    *other_arguments: Any,
-    **other_options: Any,
+    *,
+    use_fp8: bool = False,
+    overlap: bool = False,
+    packed_recv_count: Tensor | None = None,
+    comp_signal: Tensor | None = None,
+    block_m: int = 64,
+    threshold: int = 0,
+    num_sms: int | None = None,
+    src_signals: Tensor | None = None,
+    src_signal_expect_value: int = 0,
 ) -> Any:
-    if not isinstance(handle, TracedHandle) or use_logfmt or _any_set(other_arguments, other_options):
+    # With `overlap`, another stream is still writing `x`, which a graph's dependencies cannot say.
+    if not isinstance(handle, TracedHandle) or overlap:
         return NotImplemented
     if (rows := handle.combine_buffer if zero_copy else x) is None:
         return NotImplemented
@@ -101,7 +111,8 @@ def combine(
     _check_out(out, rows, handle)
     stats = _combine_stats(buffer, combine_wait_recv_cost_stats)
     tensors = handle.ticket, rows.detach(), topk_idx, topk_weights.detach()
-    results = ops.combine(buffer._number, *tensors, *_lengths(stats), return_recv_hook)
+    options = bool(use_fp8), bool(use_logfmt), num_sms
+    results = ops.combine(buffer._number, *tensors, *options, *_lengths(stats), return_recv_hook)
     hook = TracedHook(results, return_recv_hook, stats, out).hook()
     return results[1] if out is None else out, EventOverlap(), hook
 
@@ -125,10 +136,7 @@ def dispatch_tokens(
     cumulative_local_expert_recv_stats: Tensor | None = None,
     dispatch_wait_recv_cost_stats: Tensor | None = None,
     return_recv_hook: bool = False,
-    **other_options: Any,
 ) -> Any:
-    if _any_set((), other_options):
-        return NotImplemented
     stats = _dispatch_stats(buffer, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
     sent = [part.detach() for part in (x if isinstance(x, tuple) else (x,)) if part is not None]
     results = ops.dispatch_tokens(
@@ -156,9 +164,8 @@ def combine_tokens(
     out: Tensor | None = None,
     combine_wait_recv_cost_stats: Tensor | None = None,
     return_recv_hook: bool = False,
-    **other_options: Any,
 ) -> Any:
-    if not isinstance(handle, TracedHandle) or _any_set((), other_options):
+    if not isinstance(handle, TracedHandle):
         return NotImplemented
     _check_out(out, x, handle)
     stats = _combine_stats(buffer, combine_wait_recv_cost_stats)
@@ -166,10 +173,6 @@ def combine_tokens(
         buffer._number, handle.ticket, x.detach(), handle.tokens, *_lengths(stats), return_recv_hook
     )
     return results[1] if out is None else out, TracedHook(results, return_recv_hook, stats, out).hook()
-
-
-def _any_set(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    return any(value is not None and value is not False for value in (*arguments, *options.values()))
 
 
 def _check_out(out: Tensor | None, x: Tensor, handle: TracedHandle) -> None:

@@ -14,7 +14,7 @@ from .registry import Call
 class TracedHandle:
     """Stands for a Handle or a TokenHandle."""
 
-    def __init__(self, ticket: torch.Tensor, ids: torch.Tensor, rows_size: torch.Size) -> None:
+    def __init__(self, ticket: torch.Tensor, ids: torch.Tensor, rows_size: tuple[int, ...]) -> None:
         self.ticket = ticket
         self.tokens = ids.shape[0]
         self.rows_size = rows_size

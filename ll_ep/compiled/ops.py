@@ -18,6 +18,8 @@ from ..plan import Plan
 from ..shape import Format, Shape
 from .registry import Call, blank_ticket, call_eagerly
 
+DISPATCH_FLAGS = ("use_fp8", "round_scale", "use_ue8m0", "use_mxfp8", "use_nvfp4")
+
 
 @custom_op("ll_ep::dispatch", mutates_args=())
 def dispatch(
@@ -28,19 +30,20 @@ def dispatch(
     ids: Tensor,
     cap: int,
     experts: int,
-    use_fp8: bool,
-    round_scale: bool,
-    use_ue8m0: bool,
+    flags: list[bool],
+    global_scale: Tensor | None,
     counted: int | None,
     timed: int | None,
     hooked: bool,
 ) -> list[Tensor]:
     stats = _zeroed_stats(x, counted, timed)
-    flags = use_fp8, round_scale, use_ue8m0
-    rows, counts, handle, _, hook = call_eagerly(
-        "low_latency_dispatch", buffer, x, ids, cap, experts, *stats, *flags, return_recv_hook=hooked
+    options = dict(
+        zip(DISPATCH_FLAGS, flags, strict=True), x_global_scale=global_scale, return_recv_hook=hooked
     )
-    return _results(handle, hook, [*(rows if use_fp8 else [rows]), counts, *stats])
+    rows, counts, handle, _, hook = call_eagerly(
+        "low_latency_dispatch", buffer, x, ids, cap, experts, *stats, **options
+    )
+    return _results(handle, hook, [*(rows if isinstance(rows, tuple) else [rows]), counts, *stats])
 
 
 @dispatch.register_fake
@@ -52,38 +55,62 @@ def _(
     ids: Tensor,
     cap: int,
     experts: int,
-    use_fp8: bool,
-    round_scale: bool,
-    use_ue8m0: bool,
+    flags: list[bool],
+    global_scale: Tensor | None,
     counted: int | None,
     timed: int | None,
     hooked: bool,
 ) -> list[Tensor]:
     _, hidden, topk = checks.check_tokens(x, ids, x.device)
-    shape = Shape.checked(
-        cap, hidden, ranks, experts, topk, Format.from_flags(use_fp8, round_scale, use_ue8m0)
-    )
+    shape = Shape.checked(cap, hidden, ranks, experts, topk, Format.from_flags(*flags))
     outputs = Plan(shape, int(rank), x.device, sys.maxsize, shrink=False, owner=None).new_outputs()
     return _fake_results([*outputs, *_zeroed_stats(x, counted, timed)])
 
 
 @custom_op("ll_ep::combine", mutates_args=())
 def combine(
-    buffer: int, ticket: Tensor, x: Tensor, ids: Tensor, weights: Tensor, timed: int | None, hooked: bool
+    buffer: int,
+    ticket: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    use_fp8: bool,
+    use_logfmt: bool,
+    num_sms: int | None,
+    timed: int | None,
+    hooked: bool,
 ) -> list[Tensor]:
     if hooked:  # The hook reads them, and by then the graph may have reused their memory.
         ids, weights = ids.clone(), weights.clone()
     _, waited = _zeroed_stats(x, None, timed)
     options = {"return_recv_hook": hooked, "combine_wait_recv_cost_stats": waited}
     out, _, hook = call_eagerly(
-        "low_latency_combine", buffer, x, ids, weights, Call.of(ticket).handle, **options
+        "low_latency_combine",
+        buffer,
+        x,
+        ids,
+        weights,
+        Call.of(ticket).handle,
+        use_logfmt,
+        use_fp8=use_fp8,
+        num_sms=num_sms,
+        **options,
     )
     return _results(None, hook, [out, waited])
 
 
 @combine.register_fake
 def _(
-    buffer: int, ticket: Tensor, x: Tensor, ids: Tensor, weights: Tensor, timed: int | None, hooked: bool
+    buffer: int,
+    ticket: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    use_fp8: bool,
+    use_logfmt: bool,
+    num_sms: int | None,
+    timed: int | None,
+    hooked: bool,
 ) -> list[Tensor]:
     return _fake_results([x.new_empty(ids.shape[0], x.shape[-1]), *_zeroed_stats(x, None, timed)])
 
