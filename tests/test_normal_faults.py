@@ -173,4 +173,6 @@ def test_a_late_peer_is_waited_for_and_a_silent_one_is_named(rank):
             trip.layout()
     rank.barrier()
     trip.buffer.reset()
+    with pytest.raises(ValueError, match=r"from before reset\(\)"):
+        trip.combine()
     trip.run()

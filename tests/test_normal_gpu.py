@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import ll_ep
 
 from .normal_trips import TINY, Case, FusedTrip, Trip, normal_buffer
 from .ranks import Pool, on_ranks, start_nvshmem
@@ -15,6 +18,19 @@ pytestmark = pytest.mark.gpu
 
 def test_ranks_that_truly_race():
     subprocess.run([sys.executable, "-m", "tests.normal_stress"], cwd=Path(__file__).parents[1], check=True)
+
+
+@on_ranks(1, only=["cuda"], one_node=True)
+def test_offsets_past_two_gigabytes(rank):
+    case = Case(tokens=(33_000,), hidden=32768, experts=1, topk=1, config=ll_ep.Config(64, 4, 32))
+    buffer = normal_buffer(rank, case)
+    x = torch.randn(33_000, 32768, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.zeros(len(x), 1, dtype=torch.int64, device=rank.device)
+    rows, _, _, _, handle, _ = buffer.dispatch_permute(x, ids, None, 1, config=case.config)
+    assert torch.equal(rows, x)
+    assert torch.equal(buffer.unpermute_combine(rows, handle, config=case.config)[0], x)
+    assert torch.equal(buffer.dispatch(x, handle, config=case.config)[0], x)
+    assert torch.equal(buffer.combine(x, handle, config=case.config)[0], x)
 
 
 @on_ranks(8)

@@ -85,8 +85,10 @@ def biases_of(bias: Bias, x: torch.Tensor, tokens: int) -> tuple[torch.Tensor, .
 
 
 def check_handle(handle: object, transport: Transport) -> NormalHandle:
-    if not isinstance(handle, NormalHandle) or handle.owner is not transport:
-        raise ValueError("handle is not from this buffer's dispatch: pass the one that it returned")
+    if not isinstance(handle, NormalHandle) or handle.owner is not transport.identity:
+        raise ValueError(
+            "handle is not from this buffer's dispatch, or is from before reset(): pass a new one"
+        )
     return handle
 
 

@@ -55,7 +55,7 @@ class NormalHandle:
     num_tokens: int
     num_recv_tokens: int
     num_sms: int
-    owner: Transport = field(repr=False)
+    owner: object = field(repr=False)
     record: Any = field(repr=False)
     expert_counts: list[int] = field(default_factory=list, repr=False)
     permutation: Permutation | None = None
@@ -69,6 +69,7 @@ class Transport(ABC):
         self.rank = rank
         self.settings = settings
         self.streams = streams
+        self.identity = object()  # Of its handles.
         self.nbytes = 0
         self.max_sms = settings.max_sms
 
@@ -84,7 +85,7 @@ class Transport(ABC):
     def dispatch(
         self, wire: Wire, rings: Rings, sent: Cargo, way: Routing | NormalHandle, zeroed: bool
     ) -> tuple[Cargo, NormalHandle]:
-        """With `zeroed`, rows past the last that is received are zeros."""
+        """With `zeroed`, the spare rows of `num_worst_tokens` are zeros."""
 
     @abstractmethod
     def combine(
@@ -113,9 +114,9 @@ class Transport(ABC):
         """Wait also until what it has sent has landed."""
         self.wait()
 
-    @abstractmethod
     def restart(self) -> None:
         """Return to the state of a new buffer. Every rank has settled."""
+        self.identity = object()  # A dispatch that failed has left its handle half written.
 
     @abstractmethod
     def close(self) -> None:

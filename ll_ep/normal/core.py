@@ -15,7 +15,7 @@ from ..core import BufferCore
 from ..permutation.gradients import unpermute_gradients
 from ..shape import HIDDEN_MULTIPLE
 from ..streams import EventOverlap
-from .arguments import wire_of
+from .arguments import check_handle, wire_of
 from .base import Cargo, NormalHandle, Routing, Transport
 from .config import Config, default_config
 from .faults import error_for
@@ -114,7 +114,8 @@ class NormalCore(BufferCore):
         zeroed: bool = False,
     ) -> tuple[Cargo, NormalHandle, EventOverlap]:
         transport = self._sound_normal(mid_trip=True)
-        rings = self._rings(transport, wire, config, way.num_sms if isinstance(way, NormalHandle) else 0)
+        num_sms = check_handle(way, transport).num_sms if isinstance(way, NormalHandle) else 0
+        rings = self._rings(transport, wire, config, num_sms)
         # Quantised values have no gradient.
         inputs = (sent.values if sent.scales is None else None, sent.weights)
         recorded = is_recorded(*inputs)
@@ -143,7 +144,7 @@ class NormalCore(BufferCore):
     ) -> tuple[Cargo, EventOverlap]:
         transport = self._sound_normal(mid_trip=True)
         wire = wire_of(Call.COMBINE, Cargo(sent.values) if unpermutes else sent)
-        rings = self._rings(transport, wire, config, handle.num_sms)
+        rings = self._rings(transport, wire, config, check_handle(handle, transport).num_sms)
         combine = transport.unpermute_combine if unpermutes else transport.combine
 
         def work() -> tuple[Cargo, Tensors]:

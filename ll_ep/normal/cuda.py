@@ -39,6 +39,7 @@ class Record:
 
     words: torch.Tensor
     places: tuple[int, int, int, int]  # The addresses of the epoch, masks, counts sent and starts.
+    has_spare_rows: bool
     forwarded_masks: torch.Tensor | None = None
 
 
@@ -126,7 +127,7 @@ class CudaTransport(Transport):
 
         rows = handle.num_recv_tokens
         value_rows = rows if grouped is None else grouped.num_rows
-        room = torch.zeros if zeroed and grouped is None else torch.empty
+        room = torch.zeros if zeroed and handle.record.has_spare_rows and grouped is None else torch.empty
         values = room(
             value_rows, wire.value_bytes // wire.dtype.itemsize, dtype=wire.dtype, device=self._device
         )
@@ -184,6 +185,7 @@ class CudaTransport(Transport):
             self._region.network.drain()
 
     def restart(self) -> None:
+        super().restart()
         self._region.zero(self._used_bytes)
 
     def close(self) -> None:
@@ -212,8 +214,8 @@ class CudaTransport(Transport):
         epoch, masks, counts_sent, row_starts, expert_starts = (
             words.data_ptr() + WORD_BYTES * start for start in starts
         )
-        record = Record(words, (epoch, masks, counts_sent, row_starts))
-        handle = NormalHandle(tokens, way.worst_rows, rings.num_sms, self, record)
+        record = Record(words, (epoch, masks, counts_sent, row_starts), way.worst_rows > 0)
+        handle = NormalHandle(tokens, way.worst_rows, rings.num_sms, self.identity, record)
         self._use(call, handle)
         in_rank, per_expert = way.in_rank.contiguous(), way.tokens_per_expert.contiguous()
         if grouping is not None:

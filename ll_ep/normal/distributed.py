@@ -74,7 +74,7 @@ class DistributedTransport(Transport):
         self._require(Cause.NO_ROOM, rows, len(arrival.rows))
         received = _with_rows(_localise(_unpack(arrival.rows, sent), ours), rows)
         record = Record(self._calls, tokens, rows_by_rank, arrival.rows_by_source)
-        handle = NormalHandle(len(sent.values), rows, rings.num_sms, self, record)
+        handle = NormalHandle(len(sent.values), rows, rings.num_sms, self.identity, record)
         handle.expert_counts = counts.view(len(shares), len(ours)).sum(0).tolist()
         if way.grouping is not None:
             received = self._group(received, handle, len(ours), way.grouping)
@@ -123,6 +123,7 @@ class DistributedTransport(Transport):
             torch.cuda.synchronize(self.settings.device)
 
     def restart(self) -> None:
+        super().restart()
         self._exchange.restart()
         self._calls, self._own_faults = 0, []
 
