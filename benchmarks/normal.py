@@ -209,7 +209,7 @@ def measure(count: int, config: ll_ep.Config, options: argparse.Namespace) -> st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--sms", type=int, nargs="+", default=[8, 16, 24])
     for name, default in (("tokens", 4096), ("hidden", 7168), ("experts", 256), ("topk", 8)):
         parser.add_argument(f"--{name}", type=int, default=default)

@@ -38,6 +38,8 @@ class RowWarp {
     }
     const bool sums = !kDispatch && p_.handle.expert_rows;
     const int room = sums ? min(kWarpSize, kBatchEntries / p_.wire.topk) : kWarpSize;
+    // In equal shares: a ring that had to wait for others would leave its rank's SMs idle.
+    offered = min(offered, max(room / max(__popc(__ballot_sync(kAllLanes, offered > 0)), 1), 1));
     const int through = inclusive_sum(offered),
               rows = min(__shfl_sync(kAllLanes, through, kWarpSize - 1), room);
     if (rows == 0) {

@@ -63,6 +63,6 @@ class Config:
 
 
 def default_config(num_sms: int, ranks: int) -> Config:
-    """Rings that cover a link's latency and no more, since short ones stay in the L2 cache."""
+    """Short rings suit the L2 cache. Few ranks get longer ones, so that a signal covers more rows."""
     ranks = within("num_ranks", ranks, 1, MAX_RANKS, "use a buffer per subgroup")
-    return Config(num_sms, 16, max(64, 4 * ranks), 4, 128 if ranks <= 32 else 64)
+    return Config(num_sms, 16, max(min(512 // ranks, 256), 64, 4 * ranks), 4, 128 if ranks <= 32 else 64)
