@@ -39,7 +39,8 @@ lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES) $(wildcard tests/*.cpp tests/checker/*)
+	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES) $(wildcard tests/*.cpp) \
+		$(shell find tests/checker tests/ring_checker -type f)
 
 .venv/installed: pyproject.toml setup.py $(NATIVE_SOURCES)
 	python3 -m venv .venv

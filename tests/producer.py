@@ -6,7 +6,7 @@ import triton.language as tl
 COLUMNS = 256
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "last"])  # A second compilation would stall the test's timing.
 def produce(
     source, target, signals, first, last, rows, hidden, per_expert, block_rows, COLUMNS: tl.constexpr
 ):

@@ -56,7 +56,7 @@ template <typename Values>
 struct Quantised {
   Values values;
   uint32_t scale_word;
-  unsigned values_per_word;
+  unsigned word_shift;  // A word of scales covers 2 to the power of this many values.
 };
 
 __device__ __forceinline__ uint4 to_e4m3(const LanePairs& pairs, float multiplier) {
@@ -93,8 +93,8 @@ struct Fp8 {
       multiplier = reciprocal_of_power_of_two(scale);
     }
     const Values values = to_e4m3(pairs, multiplier);
-    if (encoding.format != Format::kFp8Ue8m0) return {values, scale, kValuesPerScale};
-    return {values, gather_scale_bytes<kGroupLanes>(scale >> kMantissaBits, in_row), 4 * kValuesPerScale};
+    if (encoding.format != Format::kFp8Ue8m0) return {values, scale, 7};
+    return {values, gather_scale_bytes<kGroupLanes>(scale >> kMantissaBits, in_row), 7 + 2};
   }
 };
 
@@ -109,7 +109,7 @@ struct Mxfp8 {
     const uint32_t carried = __float_as_uint(group_amax<kGroupLanes>(pairs, 0.0f)) + kMantissaMask / 4;
     const uint32_t exponent = max(carried >> kMantissaBits, 8u) - 8;
     return {to_e4m3(pairs, reciprocal_of_power_of_two(exponent << kMantissaBits)),
-            gather_scale_bytes<kGroupLanes>(exponent, in_row), 4 * 32};
+            gather_scale_bytes<kGroupLanes>(exponent, in_row), 5 + 2};
   }
 };
 
@@ -130,7 +130,7 @@ struct Nvfp4 {
       const float2 values = Bf16Pair::unpack(pairs[i]);
       words[i / 4] |= (to_e2m1(values.x * multiplier) | to_e2m1(values.y * multiplier) << 4) << i % 4 * 8;
     }
-    return {{words[0], words[1]}, gather_scale_bytes<1>(scale, in_row), 4 * kLaneValues};
+    return {{words[0], words[1]}, gather_scale_bytes<1>(scale, in_row), 4 + 2};
   }
 
  private:
@@ -155,13 +155,11 @@ class QuantisedChunk {
   __device__ __forceinline__ void encode(const Encoding& encoding) {
     const LanePairs pairs = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
     const bool in_row = first_ < encoding.hidden;
-    const auto [values, scale_word, values_per_word] = Quantiser::of(pairs, in_row, encoding);
+    const auto [values, scale_word, word_shift] = Quantiser::of(pairs, in_row, encoding);
     encoded_ = values;
     scale_word_ = scale_word;
-    // It is a power of two.
-    scale_index_ = in_row && (first_ & (values_per_word - 1)) == 0
-                       ? static_cast<int>(first_ >> __popc(values_per_word - 1))
-                       : -1;
+    const unsigned word = first_ >> word_shift;
+    scale_index_ = in_row & (word << word_shift == first_) ? static_cast<int>(word) : -1;
   }
 
   __device__ __forceinline__ void aim(char* row, unsigned hidden, unsigned scales_offset) {
