@@ -24,16 +24,22 @@ test-engines-gpu:
 
 stress: $(INSTALLED)
 	$(PYTHON) -m tests.stress $(ARGS)
+	$(PYTHON) -m tests.stress --shrink --trips 20000
+	$(PYTHON) -m tests.normal_stress
 
 # Without torch's cache each tensor is an allocation of its own, so the tool knows its bounds.
 # cuda-python probes for driver functions as it loads, and each miss would count as an API error.
 memcheck: $(INSTALLED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no \
-		--error-exitcode 1 $(PYTHON) -m pytest tests/test_in_turns.py $(ARGS)
+		--error-exitcode 1 $(PYTHON) -m pytest tests/test_in_turns.py tests/test_permute.py \
+		-m gpu -k 'not large and not graph' $(ARGS)
 
 bench: $(INSTALLED)
 	$(PYTHON) -m ll_ep bench --experts 32 $(ARGS)
 	$(PYTHON) -m benchmarks.overlap
+	$(PYTHON) -m benchmarks.statistics_cost
+	$(PYTHON) -m benchmarks.permute
+	$(PYTHON) benchmarks/normal.py
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .

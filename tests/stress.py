@@ -135,7 +135,7 @@ def capture(rank, scripts, order, choose):
     return graph
 
 
-def stress(trips, rank_count=8, graph_count=12, seed=0):
+def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False):
     """Returns how many trips each rank made, and whether any saw a wrong value."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
@@ -144,7 +144,8 @@ def stress(trips, rank_count=8, graph_count=12, seed=0):
     # Every rank's waiting kernel, and the one that starts behind it, must fit on the GPU at once.
     max_sms = torch.cuda.get_device_properties(0).multi_processor_count // (2 * rank_count)
     draws = torch.randint(BANK_ROWS, (DRAWS, rank_count * CAP), device="cuda")
-    ranks = [StreamRank(buffer, draws) for buffer in make_local_buffers(rank_count, nbytes, max_sms=max_sms)]
+    buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
+    ranks = [StreamRank(buffer, draws) for buffer in buffers]
     # The scripts' tensors must outlive the streams' work.
     kept = [write_scripts(banks, rank_count, 1 + index % 7, choose) for index in range(graph_count)]
     torch.cuda.synchronize()
@@ -172,11 +173,12 @@ def main():
     )
     parser.add_argument("--trips", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shrink", action="store_true", help="with enable_shrink, and so with gates")
     options = parser.parse_args()
     # Ranks would deadlock if two shared a hardware queue.
     os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32")
     start = time.monotonic()
-    made, wrong = stress(options.trips, seed=options.seed)
+    made, wrong = stress(options.trips, seed=options.seed, shrink=options.shrink)
     verdict = "WRONG VALUES" if wrong else "every value right"
     print(
         f"{len(made)} ranks made {min(made)} round trips each in {time.monotonic() - start:.0f} s: {verdict}"

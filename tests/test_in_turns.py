@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from .local_ranks import make_local_buffers
+from .test_quantised_dispatch import QuantisedTrip
 from .token_trips import KINDS, TokenTrip
 from .trips import FORMATS, Case, Trip
 
@@ -46,6 +48,38 @@ def test_two_calls_in_flight(ranks, max_sms, case):
         for trip in trips:
             trip.check_dispatch()
             trip.check_combine()
+    for buffer in buffers:
+        buffer.check()
+        buffer.destroy()
+
+
+@pytest.mark.parametrize("shrink", [False, True])
+@pytest.mark.parametrize("hidden", [24, 8200])
+def test_the_other_formats_and_signals(hidden, shrink):
+    case = Case(hidden=hidden, experts=5, topk=3, cap=45, format="bf16", tokens=(45, 6, 44))
+    buffers = make_local_buffers(3, case.hint(3), enable_shrink=shrink)
+    for name in ("mxfp8", "nvfp4"):
+        trips = [QuantisedTrip(buffer, case, case.batches(3), name) for buffer in buffers]
+        for hook in [trip.dispatch(return_recv_hook=True) for trip in trips]:
+            hook()
+        for trip in trips:
+            trip.check_dispatch()
+    trips = [Trip(buffer, case) for buffer in buffers]
+    for hook in [trip.dispatch(return_recv_hook=True) for trip in trips]:
+        hook()
+    for trip in trips:
+        trip.run_experts()
+    signals = {
+        "overlap": True,
+        "comp_signal": torch.ones(2 * 9, dtype=torch.int32).cuda(),
+        "block_m": 16,
+        "threshold": 1,
+    }
+    for options in ({"use_fp8": True}, {"use_logfmt": True}, {"use_logfmt": True, **signals}, signals):
+        for hook in [trip.combine(return_recv_hook=True, **options) for trip in trips]:
+            hook()
+        for trip in trips:
+            torch.testing.assert_close(trip.out.cpu(), trip.expected_out(), rtol=0.08, atol=1e-3)
     for buffer in buffers:
         buffer.check()
         buffer.destroy()
