@@ -136,8 +136,15 @@ class Plan {
                      bool wide_ids, Address global_scale) const {
     const Ids choices{at<int>(ids), wide_ids};
     gate(stream, Phase::kDispatchSend, handle, handle);
-    launch_dispatch_send(on(stream), {window_, shape_, handle_at(handle), at<uint4>(x), vectors(token_stride),
-                                      choices, tokens, at<float>(global_scale)});
+    launch_dispatch_send(on(stream), {window_,
+                                      shape_,
+                                      handle_at(handle),
+                                      at<uint4>(x),
+                                      vectors(token_stride),
+                                      choices,
+                                      tokens,
+                                      {},
+                                      at<float>(global_scale)});
     ship_dispatch(stream, handle, choices, nullptr, tokens);
   }
 
@@ -154,6 +161,7 @@ class Plan {
          at(values),
          {at<uint32_t>(scales), scales_.expert_stride, scales_.word_stride, scales_.tile_stride},
          at<int>(counts),
+         {},
          {at<int>(cumulative), cumulative_stride},
          waited_ns},
         expected_routes(tokens));
@@ -187,6 +195,8 @@ class Plan {
                        at(values),
                        at<uint32_t>(scales),
                        {at(ids), wide_ids, at<float>(weights)},
+                       {},
+                       {},
                        {at<int>(cumulative), cumulative_stride},
                        waited_ns},
                       expected_routes(tokens));
@@ -202,6 +212,8 @@ class Plan {
                              handle_at(handle),
                              at<Epoch>(epoch),
                              {at<uint4>(x), vectors(expert_stride), vectors(row_stride)},
+                             {},
+                             {},
                              at(far_rows),
                              {at<uint32_t>(signals), signals_per_expert, Divisor(block_rows), threshold}};
     gate(stream, Phase::kCombineSend, handle, epoch);
@@ -229,6 +241,7 @@ class Plan {
                                      at<float>(weights),
                                      tokens,
                                      at(out),
+                                     {},
                                      waited_ns});
   }
 

@@ -162,6 +162,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) combine_recv(const __grid_cons
   const int items = params.tokens * params.chunks.value;
   const uint32_t row_vectors = shape.hidden * sizeof(uint16_t) / sizeof(Vector);
 
+  if (warp_index() == params.window.ranks) ptx::fetch_parameters(params);
   ptx::follow_previous_kernel();
   const Epoch epoch = load_epoch(params.epoch);
   const Header expected{shape.signature, static_cast<uint32_t>(load_epoch(params.handle.epoch))};
@@ -207,7 +208,7 @@ void launch_combine_recv(const Launcher& launcher, CombineRecv params) {
   const bool narrow = !params.shape.is_compressed_combine() &&
                       params.tokens * chunks_of(sizeof(uint32_t)) <= kMaxNarrowWarps * launcher.max_sms;
   params.chunks = Divisor(chunks_of(narrow ? sizeof(uint32_t) : sizeof(uint4)));
-  const Grid grid(params.tokens * params.chunks.value, launcher.max_sms, params.window.ranks);
+  const Grid grid(params.tokens * params.chunks.value, launcher.max_sms, params.window.ranks + 1);
   launcher.launch(narrow ? kernel_for<uint32_t>(params.shape.format) : kernel_for<uint4>(params.shape.format),
                   grid, params);
 }

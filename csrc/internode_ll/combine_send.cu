@@ -7,6 +7,7 @@ template <typename Encoded>
 __global__ void __launch_bounds__(std::is_same_v<Encoded, Unchanged> ? kMaxThreads : kRoomyWarps * kWarpSize,
                                   1) combine_send(const __grid_constant__ CombineSend params) {
   __shared__ Send send;
+  if (follows_the_peer_warps(params.window)) ptx::fetch_parameters(params);
   const Window& window = params.window;
   const Shape& shape = params.shape;
   const Divisor& pieces = params.split.pieces;

@@ -8,7 +8,9 @@ __device__ __forceinline__ uint32_t rows_from(const Window& window, int slot, co
   return list.has(source) ? advance<uint32_t>(window.base, window.inbox(slot, source))[local_expert] : 0;
 }
 
-template <typename Vector>
+// At a few tokens the time goes by instructions, so the usual case has a kernel without the others' steps:
+// `kPlain` has near sources only, shared combine rows, and scales in columns.
+template <typename Vector, bool kPlain>
 __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, const EntryList& list,
                                         int item) {
   const Window& window = params.window;
@@ -22,7 +24,9 @@ __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, co
 
   uint32_t earlier_rows =
       lane_index() < source ? rows_from(window, slot, list, lane_index(), entry.local_expert()) : 0;
-  const char* row = advance(window.base, inbox + list.rows_offsets[source] + entry.row() * shape.row_size);
+  const Lines place = kPlain ? shape.rows_offset + entry.token() * shape.row_size
+                             : list.rows_offsets[source] + entry.row() * shape.row_size;
+  const char* row = advance(window.base, inbox + place);
   RowPiece<Vector> values;
   values.load(row, params.split, piece);
   const uint32_t* const row_scales = reinterpret_cast<const uint32_t*>(row + shape.scales_offset);
@@ -37,14 +41,15 @@ __device__ __forceinline__ void deliver(const DispatchRecv& params, int slot, co
   if (piece == 0 && lane_index() == 0) {
     params.handle.sources[output_row] = entry.token();
     params.handle.routes[index] = {entry.local_expert(), expert_row, source,
-                                   window.return_row(entry.choice(), position)};
+                                   kPlain ? entry.choice() : window.return_row(entry.choice(), position)};
   }
   values.store(params.values + uint64_t{output_row} * shape.value_bytes);
-  uint32_t* const scales = params.scales.of(entry.local_expert(), expert_row);
+  uint32_t* const scales =
+      params.scales.of(entry.local_expert(), expert_row, !kPlain && params.scales.tile_stride);
   if (word < shape.scale_words) scales[uint64_t{word} * params.scales.word_stride] = first_scale;
   // Only NVFP4 has more.
 #pragma unroll 1
-  while ((word += params.split.pieces.value * kWarpSize) < shape.scale_words)
+  while (!kPlain && (word += params.split.pieces.value * kWarpSize) < shape.scale_words)
     scales[uint64_t{word} * params.scales.word_stride] = row_scales[word];
 }
 
@@ -65,40 +70,42 @@ __device__ __forceinline__ void write_counts(const DispatchRecv& params, int slo
   params.cumulative_counts.add(local_expert, total);
 }
 
-template <typename Vector>
+template <typename Vector, bool kPlain>
 __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_constant__ DispatchRecv params) {
   __shared__ EntryList list;
   const Window& window = params.window;
-  const Epoch epoch = list_entries(window, params.shape, params.handle, params.waited_ns, list);
+  const Epoch epoch = list_entries<kPlain>(params, list);
   const Deal deal(gridDim.x);
   __syncthreads();
 
   const uint32_t entries = list.starts[window.ranks];
 #pragma unroll 1
   for (int item = deal.first; item < entries * params.split.pieces.value; item += deal.step)
-    deliver<Vector>(params, slot_of(epoch), list, item);
+    deliver<Vector, kPlain>(params, slot_of(epoch), list, item);
 
   // From the far end of the deal, where warps have the least to copy.
   const int from_end = deal.step - 1 - deal.first;
 #pragma unroll 1
   for (int expert = from_end; expert < params.shape.local_experts; expert += deal.step)
     write_counts(params, slot_of(epoch), list, expert);
-  close_receive(window, params.handle, list, epoch);
+  close_receive<kPlain>(window, params.handle, list, epoch);
 }
 
-auto receive_kernel_for(int vector_bytes) {
-  if (vector_bytes == sizeof(uint4)) return dispatch_recv<uint4>;
-  return vector_bytes == sizeof(uint2) ? dispatch_recv<uint2> : dispatch_recv<uint32_t>;
+auto receive_kernel_for(int vector_bytes, bool plain) {
+  if (vector_bytes == sizeof(uint4)) return plain ? dispatch_recv<uint4, true> : dispatch_recv<uint4, false>;
+  return vector_bytes == sizeof(uint2) ? dispatch_recv<uint2, false> : dispatch_recv<uint32_t, false>;
 }
 
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes) {
   params.split = params.shape.split_values();
   const Grid grid = grid_for_receive(launcher, params.window, expected_routes * params.split.pieces.value);
-  launcher.launch(receive_kernel_for(params.shape.vector_bytes()), grid, params);
+  const bool plain = !params.handle.far_routes && !params.window.writer_region && !params.scales.tile_stride;
+  launcher.launch(receive_kernel_for(params.shape.vector_bytes(), plain), grid, params);
 }
 
 void preload_dispatch_recv() {
-  for (const int vector_bytes : {16, 8, 4}) preload(receive_kernel_for(vector_bytes));
+  for (const int vector_bytes : {16, 8, 4}) preload(receive_kernel_for(vector_bytes, false));
+  preload(receive_kernel_for(sizeof(uint4), true));
 }
 
 }  // namespace ll_ep::internode_ll

@@ -41,6 +41,7 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
 template <typename Chunk>
 __global__ void __launch_bounds__(kMaxThreads, 1) dispatch_send(const __grid_constant__ DispatchSend params) {
   __shared__ Send send;
+  if (follows_the_peer_warps(params.window)) ptx::fetch_parameters(params);
   if (blockIdx.x == gridDim.x - 1) {
     send_routing(params, send);
   } else {

@@ -36,16 +36,20 @@ struct EntryList {
 };
 
 // Returns the call's epoch once its peers' entries are listed. The caller follows it with a barrier.
-__device__ __forceinline__ Epoch list_entries(const Window& window, const Shape& shape, const Handle& handle,
-                                              Counters<int64_t> waited_ns, EntryList& list) {
+// `kAllNear` leaves out what only far sources need.
+template <bool kAllNear = false, typename Params>
+__device__ __forceinline__ Epoch list_entries(const Params& params, EntryList& list) {
+  const Window& window = params.window;
+  const Shape& shape = params.shape;
   list.clear(window.ranks);
+  if (warp_index() == window.ranks) ptx::fetch_parameters(params);
   ptx::follow_previous_kernel();
-  const Epoch epoch = load_epoch(handle.epoch);
-  watch_peers<kDispatch>(window, epoch, {shape.signature}, waited_ns,
+  const Epoch epoch = load_epoch(params.handle.epoch);
+  watch_peers<kDispatch>(window, epoch, {shape.signature}, params.waited_ns,
                          [&](int peer, bool present, const Header& header) {
                            if (!present) return;
                            list.add(peer, header.detail, window.ranks);
-                           if (lane_index() == 0)
+                           if (!kAllNear && lane_index() == 0)
                              list.rows_offsets[peer] =
                                  header.stamps ? shape.rows_offset : shape.packed_rows_offset(header.detail);
                          });
@@ -53,11 +57,12 @@ __device__ __forceinline__ Epoch list_entries(const Window& window, const Shape&
 }
 
 // Leaves combine the extent of the routes, and frees the slot.
+template <bool kAllNear = false>
 __device__ __forceinline__ void close_receive(const Window& window, const Handle& handle,
                                               const EntryList& list, Epoch epoch) {
   if (blockIdx.x != 0) return;
   if (threadIdx.x == 0) *handle.route_count = list.starts[window.ranks];
-  if (handle.far_routes && threadIdx.x < window.ranks) {
+  if (!kAllNear && handle.far_routes && threadIdx.x < window.ranks) {
     FarRoutes& routes = handle.far_routes[threadIdx.x];
     routes.first = list.starts[threadIdx.x];
     routes.count = list.starts[threadIdx.x + 1] - list.starts[threadIdx.x];
@@ -68,7 +73,7 @@ __device__ __forceinline__ void close_receive(const Window& window, const Handle
 inline Grid grid_for_receive(const Launcher& launcher, const Window& window, int expected_items) {
   Grid grid(expected_items, launcher.max_sms, 1);
   grid.blocks = launcher.max_sms;  // Peers may have far more tokens than this rank.
-  grid.widen_to(std::max(kMinCopyWarps, window.ranks));
+  grid.widen_to(std::max(kMinCopyWarps, window.ranks + 1));
   return grid;
 }
 

@@ -32,6 +32,11 @@ struct Send {
   }
 };
 
+// The first warp that has no credits to gather.
+__device__ __forceinline__ bool follows_the_peer_warps(const Window& window) {
+  return warp_index() == ceil_div(window.ranks, kWarpSize);
+}
+
 // A warp does this before it waits for any credit, or several ranks could wait for each other in a ring.
 __device__ __forceinline__ void return_credits_to_near_peers(const Window& window) {
   const auto protocol = protocol_of(window);

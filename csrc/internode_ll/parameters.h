@@ -30,8 +30,8 @@ struct Scales {
   uint32_t
       tile_stride;  // Zero where rows are consecutive. Otherwise, tiles of 128 interleave four runs of 32.
 
-  LL_EP_PORTABLE uint32_t* of(uint32_t expert, uint32_t row) const {
-    const uint32_t place = tile_stride ? row / 128 * tile_stride + row % 32 * 4 + row % 128 / 32 : row;
+  LL_EP_PORTABLE uint32_t* of(uint32_t expert, uint32_t row, bool tiled) const {
+    const uint32_t place = tiled ? row / 128 * tile_stride + row % 32 * 4 + row % 128 / 32 : row;
     return data + (uint64_t{expert} * expert_stride + place);
   }
 };
@@ -64,7 +64,8 @@ struct PickOutputs {
   }
 };
 
-// In each struct, the launcher fills the fields that follow the blank line.
+// Each 64 bytes of these that a kernel touches is a cache miss, so the rarely used come last.
+// The launchers fill the splits and divisors.
 
 struct DispatchSend {
   Window window;
@@ -74,9 +75,8 @@ struct DispatchSend {
   uint32_t token_stride;  // In 16-byte vectors.
   Ids ids;
   int tokens;
-  const float* global_scale;
-
   Divisor chunks;
+  const float* global_scale;
 };
 
 struct DispatchRecv {
@@ -86,10 +86,9 @@ struct DispatchRecv {
   char* values;
   Scales scales;
   int* counts;
+  RowSplit split;
   Counters<int> cumulative_counts;
   Counters<int64_t> waited_ns;
-
-  RowSplit split;
 };
 
 struct TokenSend {
@@ -102,7 +101,6 @@ struct TokenSend {
   const float* weights;
   int tokens;
   PickOutputs picks;
-
   RowSplit split;
   Divisor parts;
 };
@@ -114,11 +112,10 @@ struct TokenRecv {
   char* values;
   uint32_t* scales;
   PickOutputs picks;
-  Counters<int> cumulative_counts;
-  Counters<int64_t> waited_ns;
-
   RowSplit split;
   uint32_t cap;
+  Counters<int> cumulative_counts;
+  Counters<int64_t> waited_ns;
 };
 
 struct CombineSend {
@@ -127,11 +124,10 @@ struct CombineSend {
   Handle handle;
   Epoch* epoch;
   ExpertRows x;
-  char* far_rows;  // Where compressed rows wait to be shipped, by route. Otherwise null.
-  RowSignals signals;
-
   RowSplit split;
   uint32_t max_rows;
+  char* far_rows;  // Where compressed rows wait to be shipped, by route. Otherwise null.
+  RowSignals signals;
 };
 
 struct CombineRecv {
@@ -143,9 +139,8 @@ struct CombineRecv {
   const float* weights;
   int tokens;
   char* out;
-  Counters<int64_t> waited_ns;
-
   Divisor chunks;
+  Counters<int64_t> waited_ns;
 };
 
 struct Gate {

@@ -52,7 +52,7 @@ __device__ __forceinline__ void deliver_token(const TokenRecv& params, int slot,
 template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) token_recv(const __grid_constant__ TokenRecv params) {
   __shared__ EntryList list;
-  const Epoch epoch = list_entries(params.window, params.shape, params.handle, params.waited_ns, list);
+  const Epoch epoch = list_entries(params, list);
   const Deal deal(gridDim.x);
   __syncthreads();
 

@@ -58,6 +58,7 @@ constexpr int kBlanksPerWarp = 4 * kWarpSize;
 template <typename Vector>
 __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_constant__ TokenSend params) {
   __shared__ Send send;
+  if (follows_the_peer_warps(params.window)) ptx::fetch_parameters(params);
   const Window& window = params.window;
   const Shape& shape = params.shape;
   const Deal deal(gridDim.x);
