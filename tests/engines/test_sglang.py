@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
@@ -114,8 +115,7 @@ def test_prefill_graphs_that_hold_low_latency_calls_fit_the_cap(launch):
     ("options", "message"),
     [
         ("--moe-a2a-backend mooncake", "--moe-a2a-backend mooncake: leave that out"),
-        ("--deepep-dispatcher-output-dtype nvfp4", "bf16 or fp8"),
-        ("--enable-single-batch-overlap", "--enable-two-batch-overlap"),
+        ("--deepep-dispatcher-output-dtype int8", "bf16, fp8 or nvfp4"),
         ("--elastic-ep-backend mooncake", "ranks are fixed"),
         ("--use-ray", "no plugins in Ray"),
         (f"{LOW_LATENCY} --chunked-prefill-size 257", "--chunked-prefill-size from 1 to 256"),
@@ -249,10 +249,10 @@ class Layer:
             y[expert, :count] = rows[expert, :count] @ self.local_weights[expert]
         return DeepEPLLCombineInput(y, received.topk_ids, received.topk_weights)
 
-    def check(self, out):
+    def check(self, out, tolerance=None):
         each = torch.einsum("th,tkhd->tkd", self.x.float(), self.weights[self.routing.topk_ids])
         expected = (each * self.routing.topk_weights[..., None]).sum(1)
-        tolerance = 0.02 if self.wire_type == torch.bfloat16 else 0.15
+        tolerance = tolerance or (0.02 if self.wire_type == torch.bfloat16 else 0.15)
         torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
 
 
@@ -327,8 +327,55 @@ def test_prefill_takes_normal_mode(launch, tmp_path, options, decode):
     assert formats == [["DEEPEP_NORMAL", decode] * 2] * RANKS
 
 
+def nvfp4_round_trip(rank):
+    from ..test_quantised_dispatch import E2M1
+
+    global_scale, dispatcher, layer = torch.tensor(300.0), new_dispatcher(), Layer(rank, 9 + rank)
+    dispatcher.set_quant_config({"input_global_scale": global_scale})
+    received = dispatcher.dispatch(**layer.inputs)
+    packed = received.hidden_states.permute(2, 0, 1).long()
+    codes = torch.stack([packed % 16, packed // 16], -1).flatten(2)
+    scales = received.hidden_states_scale.float().permute(5, 2, 1, 0, 4, 3).flatten(4).flatten(1, 3)
+    rows = E2M1[codes % 8].float() * (1 - codes // 8 * 2) * scales.repeat_interleave(16, -1) / global_scale
+    outputs = layer.run_experts(received._replace(hidden_states=rows, hidden_states_scale=None))
+    layer.check(dispatcher.combine(combine_input=outputs), tolerance=0.3)
+    return received.hidden_states.dtype
+
+
+def test_nvfp4_round_trips_a_layer(launch, tmp_path):
+    assert launch(on_schedulers, FLAG, nvfp4_round_trip, tmp_path, "fork") == [torch.uint8] * RANKS
+
+
+def combine_beside_the_gemm(rank):
+    """With the arguments of SGLang's `compute_overlap_args`. A thread is the GEMM, which ends late."""
+    from sglang.srt.batch_overlap.single_batch_overlap import CombineOverlapArgs
+
+    torch.get_device_module = lambda: torch.cpu  # SGLang takes its streams from it. This process ends soon.
+    dispatcher, layer, threshold = new_dispatcher(), Layer(rank, 100), 3
+    outputs = layer.run_experts(dispatcher.dispatch(**layer.inputs))
+    y = torch.full_like(outputs.hidden_states, torch.nan)
+    signal = torch.zeros(len(y) * y.shape[1] // 64, dtype=torch.int32)
+    arguments = CombineOverlapArgs(
+        True, torch.cpu.Stream(), torch.cpu.Event(), 3, signal, threshold=threshold
+    )
+    dispatcher.set_overlap_args(arguments, {"block_m": 64, "threshold": threshold})
+
+    def finish():
+        y.copy_(outputs.hidden_states)
+        signal.fill_(threshold)
+
+    threading.Timer(0.3, finish).start()
+    layer.check(dispatcher.combine(combine_input=outputs._replace(hidden_states=y)))
+
+
+def test_single_batch_overlap_waits_for_the_gemm(launch, tmp_path):
+    launch(on_schedulers, f"{FLAG} --enable-single-batch-overlap", combine_beside_the_gemm, tmp_path, "fork")
+
+
 def load_nvfp4(rank):
-    new_dispatcher().set_quant_config({"input_global_scale": torch.ones(1)})
+    new_dispatcher().set_quant_config(
+        {"input_global_scale": torch.ones(1), "nvfp4_per_token_activation": True}
+    )
 
 
 def load_fp16(rank):
@@ -336,11 +383,16 @@ def load_fp16(rank):
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [(load_nvfp4, "dispatches nvfp4"), (load_fp16, "--dtype bfloat16")]
+    ("options", "body", "message"),
+    [
+        ("", load_nvfp4, "dispatches nvfp4 with a scale per token"),
+        ("--deepep-dispatcher-output-dtype bf16", load_nvfp4, "take nvfp4, not bf16"),
+        ("", load_fp16, "--dtype bfloat16"),
+    ],
 )
-def test_other_formats_are_refused_as_the_model_loads(launch, tmp_path, body, message):
+def test_other_formats_are_refused_as_the_model_loads(launch, tmp_path, options, body, message):
     with pytest.raises(ValueError, match=message):
-        launch(on_schedulers, FLAG, body, tmp_path, "fork")
+        launch(on_schedulers, f"{FLAG} {options}", body, tmp_path, "fork")
 
 
 def lose_rank_1(rank):

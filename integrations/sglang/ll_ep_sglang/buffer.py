@@ -69,13 +69,18 @@ def _normal_sizes(group: dist.ProcessGroup, row_bytes: int) -> tuple[int, int]:
 
 def check_formats(dispatcher: Any) -> None:
     """Refuse a layer whose activations ll_ep cannot carry. They are known only as the model loads."""
-    wire_format = dispatcher.deepep_output_dtype.value
-    if (dispatcher.quant_config or {}).get("input_global_scale") is not None:
-        wire_format = "nvfp4"
-    if wire_format not in ("bf16", "fp8"):
+    wire_format, quantisation = dispatcher.deepep_output_dtype.value, dispatcher.quant_config or {}
+    if wire_format == "nvfp4" and quantisation.get("nvfp4_per_token_activation"):
+        wire_format = "nvfp4 with a scale per token"
+    if wire_format not in ("bf16", "fp8", "nvfp4"):
         raise ValueError(
-            f"--ep-backend ll_ep dispatches bf16 or fp8, but this model dispatches {wire_format}: "
-            "serve a BF16 or FP8 checkpoint, or leave out --ep-backend"
+            "--ep-backend ll_ep dispatches bf16, fp8 or nvfp4 with one global scale, but this model "
+            f"dispatches {wire_format}: serve another checkpoint, or leave out --ep-backend"
+        )
+    if wire_format != "nvfp4" and quantisation.get("input_global_scale") is not None:
+        raise ValueError(
+            f"this model's experts take nvfp4, not {wire_format}: "
+            "leave out --deepep-dispatcher-output-dtype, or unset SGLANG_MOE_NVFP4_DISPATCH"
         )
     if dispatcher.params_dtype == torch.float16:
         raise ValueError("--ep-backend ll_ep takes BF16 activations, not FP16: pass --dtype bfloat16")

@@ -28,8 +28,10 @@ MAX_CAP = 1024  # SGLang's dispatcher asserts it.
 # The values that work for an option, and why no other does.
 ACCEPTED = {
     "moe_a2a_backend": ((None, "deepep"), "ll_ep takes the place of deepep"),
-    "deepep_dispatcher_output_dtype": (("auto", "bf16", "fp8"), "ll_ep dispatches bf16 or fp8"),
-    "enable_single_batch_overlap": ((False,), "ll_ep overlaps by --enable-two-batch-overlap"),
+    "deepep_dispatcher_output_dtype": (
+        ("auto", "bf16", "fp8", "nvfp4"),
+        "ll_ep dispatches bf16, fp8 or nvfp4",
+    ),
     "elastic_ep_backend": ((None,), "ll_ep's ranks are fixed"),
     "use_ray": ((False,), "SGLang loads no plugins in Ray's actors"),
 }
