@@ -12,13 +12,14 @@ import torch.distributed as dist
 
 from .backends import _agree, open_backend
 from .backends.base import Backend, Links, Settings
-from .low_latency import LowLatencyCalls
+from .expert_major import ExpertMajorCalls
 from .normal import NormalCalls
 from .normal.base import Transport
 from .normal.opening import open_transport
 from .recovery import RecoveryCalls
 from .rendezvous import Communicator, Rendezvous
 from .shape import MAX_RANKS, within
+from .token_major import TokenMajorCalls
 
 __all__ = ["Buffer"]
 
@@ -29,7 +30,7 @@ NO_NORMAL_MEMORY = (
 )
 
 
-class Buffer(LowLatencyCalls, NormalCalls, RecoveryCalls):
+class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
     """Expert-parallel dispatch and combine among the ranks of a group. See docs/api.md.
 
     Every rank of the group creates it, and then makes the same calls in the same order.

@@ -71,7 +71,8 @@ __device__ __forceinline__ void write_counts(const DispatchRecv& params, int slo
 }
 
 template <typename Vector, bool kPlain>
-__global__ void __launch_bounds__(kMaxThreads, 1) dispatch_recv(const __grid_constant__ DispatchRecv params) {
+__global__ void __launch_bounds__(kPlain ? kMaxThreads : kRoomyWarps * kWarpSize, 1)
+    dispatch_recv(const __grid_constant__ DispatchRecv params) {
   __shared__ EntryList list;
   const Window& window = params.window;
   const Epoch epoch = list_entries<kPlain>(params, list);
@@ -98,8 +99,10 @@ auto receive_kernel_for(int vector_bytes, bool plain) {
 
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, int expected_routes) {
   params.split = params.shape.split_values();
-  const Grid grid = grid_for_receive(launcher, params.window, expected_routes * params.split.pieces.value);
-  const bool plain = !params.handle.far_routes && !params.window.writer_region && !params.scales.tile_stride;
+  Grid grid = grid_for_receive(launcher, params.window, expected_routes * params.split.pieces.value);
+  const bool plain = params.shape.vector_bytes() == sizeof(uint4) && !params.handle.far_routes &&
+                     !params.window.writer_region && !params.scales.tile_stride;
+  if (!plain) grid.warps = std::min(grid.warps, kRoomyWarps);
   launcher.launch(receive_kernel_for(params.shape.vector_bytes(), plain), grid, params);
 }
 

@@ -29,6 +29,9 @@ void preload_address_parcels();
 
 inline Grid gate_grid() { return Grid::of(1, kMaxRanks / kWarpSize); }
 
+// A block of this many leaves each thread more registers, for kernels that do more beside holding a piece.
+constexpr int kRoomyWarps = 24;
+
 // Enough to keep memory busy on a rank that sends little and receives much.
 constexpr int kMinCopyWarps = 8;
 

@@ -11,9 +11,6 @@ namespace ll_ep::internode_ll {
 // In place of a format, for rows that travel as they are.
 struct Unchanged {};
 
-// A block of this many leaves each thread the registers to encode, or to wait, beside a whole piece.
-constexpr int kRoomyWarps = 24;
-
 __device__ __forceinline__ bool is_in_bounds(const CombineSend& params, const Route& route) {
   return ExpertRows::contains(params.shape, route) & (route.rank < params.window.ranks) &
          (route.return_row < params.max_rows);

@@ -1,0 +1,24 @@
+// What every binding takes from Python: raw addresses, and the fields of layouts.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+
+namespace ll_ep {
+
+namespace py = pybind11;
+
+using Address = uintptr_t;
+
+template <typename T = char>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <typename T = int>
+T field(const py::handle& object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
+}  // namespace ll_ep
