@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import socket
 import threading
@@ -48,6 +49,14 @@ class Rendezvous:
             self.rank, self.ranks = self._comm.Get_rank(), self._comm.Get_size()
         else:
             raise ValueError(f"group is {group!r}: pass a process group that this rank is in, or comm=")
+
+    def branch(self, name: str) -> Rendezvous:
+        """One of the same ranks whose rounds count apart, so that a timeout in one spares the other."""
+        branch = copy.copy(self)
+        branch._rounds = 0
+        if self._comm is None:
+            branch._store = dist.PrefixStore(name, self._store)
+        return branch
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, which must survive JSON."""
