@@ -127,15 +127,17 @@ __device__ __forceinline__ uint64_t wall_clock_ns() {
 }
 
 // Brings a kernel's parameters into the constant caches. It waits for them, so a warp that is idle does it.
-// threadIdx.y is zero, which the compiler cannot know, so it keeps the loads.
+// threadIdx.y is zero, which the compiler cannot know, so it keeps the loads. On sm_80 it would cause spills.
 template <typename Params>
 __device__ __forceinline__ void fetch_parameters(const Params& params) {
+#if __CUDA_ARCH__ >= 900
   constexpr int kWords = sizeof(Params) / sizeof(uint32_t), kLineWords = 16;
   const uint32_t* words = reinterpret_cast<const uint32_t*>(&params);
   uint32_t any = 0;
 #pragma unroll
   for (int i = 0; i < kWords + kLineWords - 1; i += kLineWords) any |= words[min(i, kWords - 1)];
   if (any & threadIdx.y) __nanosleep(0);
+#endif
 }
 
 // Programmatic dependent launch overlaps a kernel's start with its predecessor. This waits until that one
