@@ -8,7 +8,7 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
@@ -58,6 +58,14 @@ class Rendezvous:
             branch._store = dist.PrefixStore(name, self._store)
         return branch
 
+    @contextlib.contextmanager
+    def waiting_at_least(self, seconds: float) -> Iterator[None]:
+        usual, self.timeout = self.timeout, max(self.timeout, timedelta(seconds=seconds))
+        try:
+            yield
+        finally:
+            self.timeout = usual
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, which must survive JSON."""
         if self._comm is not None:
@@ -68,7 +76,9 @@ class Rendezvous:
         # Each kind of store raises its own type of error when time runs out.
         with contextlib.suppress(RuntimeError):
             self._store.wait(keys, self.timeout)
-        if missing := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
+        if not self._store.check(keys) and (
+            missing := [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+        ):
             seconds = self.timeout.total_seconds()
             raise PeerTimeout(
                 f"rank {self.rank} waited {seconds:g} s in set-up for ranks {missing}: "
@@ -76,7 +86,7 @@ class Rendezvous:
                 missing,
             )
         self._store.delete_key(f"{self._rounds - 1}/{self.rank}")  # Every rank has read it by now.
-        return [json.loads(self._store.get(key)) for key in keys]
+        return [json.loads(value) for value in self._store.multi_get(keys)]
 
     def together(self, step: Callable[[], Value]) -> Value:
         """Run a step on every rank. If it fails on one, all raise, and none is left waiting."""

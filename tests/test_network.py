@@ -6,6 +6,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -143,6 +144,9 @@ def fail_in_set_up(index, folder, variable, value, message):
     rank = Rank(dist.group.WORLD, "cuda")
     if index == 1:
         os.environ[variable] = value
+    from ll_ep.backends import memory
+
+    memory.NVSHMEM_SETUP_S = 10
     start = time.monotonic()
     with pytest.raises(RuntimeError, match=message):
         rank.buffer(CASE, ranks_per_node=1, timeout_s=10)
@@ -192,6 +196,23 @@ def share_nvshmem_with_torch(index, folder, first):
 @pytest.mark.parametrize("first", ["torch", "ll_ep"])
 def test_torch_uses_nvshmem_in_the_same_process(tmp_path, first):
     run_in_new_processes(share_nvshmem_with_torch, tmp_path, first)
+
+
+@on_ranks(NETWORK_RANKS, only=["2x2"])
+def test_kernels_that_cannot_be_built_on_one_rank_are_an_obstacle_on_all(rank):
+    with pytest.MonkeyPatch.context() as patch:
+        if rank.index == 2:
+            patch.setattr(
+                "ll_ep.backends.nvshmem.world.cubin_of", Mock(side_effect=RuntimeError("no such GPU"))
+            )
+        with pytest.raises(RuntimeError, match="rank 2 cannot use NVSHMEM: no such GPU"):
+            rank.buffer(CASE, backend="cuda")
+
+
+@on_ranks(2, only=["cpu"])
+def test_queue_pairs_may_be_a_float_or_none(rank):
+    for count in (4.0, None, 0):
+        Trip(rank.buffer(CASE, num_qps_per_rank=count), CASE).run()
 
 
 def test_nodes_are_sets_of_ranks_that_all_map_each_other():

@@ -36,7 +36,7 @@ class Links:
     def checked(ranks_per_node: int | None, queue_pairs: int, nvlink: bool, fabric: bool) -> Links:
         if ranks_per_node is not None:
             ranks_per_node = within("ranks_per_node", ranks_per_node, 1, MAX_RANKS, "or leave it out")
-        return Links(ranks_per_node, operator.index(queue_pairs), bool(nvlink), bool(fabric))
+        return Links(ranks_per_node, max(int(queue_pairs or 0), 1), bool(nvlink), bool(fabric))
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class CudaBackend(Backend):
             settings,
             lambda near: replace(plain, networked=not all(near)).nbytes,
             _kernels.REPORT_BYTES,
+            NETWORK_SOURCE,
         )
         self.far_peers = memory.far_peers
         self._layout = replace(plain, networked=bool(self.far_peers))

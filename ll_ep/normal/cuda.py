@@ -58,6 +58,7 @@ class CudaTransport(Transport):
             settings,
             lambda near: far_offset + (0 if all(near) else far_bytes),
             kernels.REPORT_BYTES,
+            NETWORK_SOURCE,
         )
         self.nodes = nodes = Nodes.of(region.nodes)
         self.nbytes = region.nbytes

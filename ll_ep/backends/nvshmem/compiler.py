@@ -5,7 +5,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
+import secrets
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +20,26 @@ PACKAGE = Path(__file__).parents[2]
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 
 
-def cubin_of(source: str, architecture: str) -> bytes:
-    """`source` is a path within csrc, and `architecture` is such as "sm_90"."""
+@cache
+def cubin_of(source: str, generation: int) -> bytes:
+    """`source` is a path within csrc. `generation` is the GPU's major version, whose first model's code runs
+    on all, and for which alone NVSHMEM is sure to have some."""
+    architecture = f"sm_{generation}0"
     installation = find_installation()
     key = hashlib.sha256(f"{source} {architecture} {nvrtc.nvrtcVersion()}".encode())
     for path in [installation.device_library, *sorted(SOURCES.glob("*/*"))]:
         key.update(path.read_bytes())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ll_ep")
     cached = Path(os.environ.get("LL_EP_CACHE") or folder, f"{key.hexdigest()}.cubin")
-    if not cached.exists():
-        cubin = _link(_compile(source, architecture), architecture)
+    with suppress(OSError):
+        return cached.read_bytes()
+    cubin = _link(_compile(source, architecture), architecture)
+    with suppress(OSError):  # A read-only home only costs the time to compile again.
         cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as partial:
-            partial.write(cubin)
-        os.replace(partial.name, cached)  # Other ranks may be doing the same.
-    return cached.read_bytes()
+        partial = cached.with_suffix(f".{secrets.token_hex(8)}")
+        partial.write_bytes(cubin)
+        partial.replace(cached)  # Other ranks may be doing the same.
+    return cubin
 
 
 def _compile(source: str, architecture: str) -> bytes:

@@ -48,5 +48,7 @@ def network_devices() -> list[str]:
 
 
 def has_network() -> bool:
-    """Whoever names a transport knows better."""
-    return bool(network_devices()) or "NVSHMEM_REMOTE_TRANSPORT" in os.environ
+    """A container can see the host's devices in /sys and lack them in /dev. Whoever names a transport
+    knows better."""
+    usable = [*Path("/dev/infiniband").glob("uverbs*"), *Path("/dev").glob("cxi*")]
+    return bool(usable) or "NVSHMEM_REMOTE_TRANSPORT" in os.environ

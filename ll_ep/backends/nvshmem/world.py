@@ -38,8 +38,8 @@ class World:
     device: int | None = None  # Set once ll_ep counts as a user.
     is_stuck: bool = False
     probe: int = 0
-    # The order of allocation is the same on every PE.
-    blocks: list[int] = field(default_factory=list)
+    # Sizes by address. The order of allocation is the same on every PE.
+    blocks: dict[int, int] = field(default_factory=dict)
     released: set[int] = field(default_factory=set)
     modules: dict[str, Any] = field(default_factory=dict)
 
@@ -75,15 +75,17 @@ class Network:
         world = self._world
         releases = self._rendezvous.gather([block in world.released for block in world.blocks])
         unused = [block for block, *flags in zip(world.blocks, *releases, strict=True) if all(flags)]
-        self._rendezvous.together(lambda: self._check_room(nbytes))
+        if not any(world.blocks[block] >= nbytes for block in unused):
+            self._rendezvous.together(lambda: self._check_room(nbytes))
 
         def replace_unused() -> int:
             for block in unused:
                 library.library().nvshmem_free(block)
-                world.blocks.remove(block)
+                del world.blocks[block]
                 world.released.remove(block)
-            world.blocks.append(_allocate(nbytes))
-            return world.blocks[-1]
+            block = _allocate(nbytes)
+            world.blocks[block] = nbytes
+            return block
 
         return self._collectively(replace_unused)
 
@@ -95,8 +97,7 @@ class Network:
         modules = self._world.modules
         with self._region.current():
             if source not in modules:
-                major, minor = torch.cuda.get_device_capability(self._device)
-                module = call(driver.cuModuleLoadData, cubin_of(source, f"sm_{major}{minor}"))
+                module = call(driver.cuModuleLoadData, cubin_for(source, self._device))
                 library.checked("nvshmemx_cumodule_init", int(module))
                 modules[source] = module
             kernels = [call(driver.cuModuleGetFunction, modules[source], name.encode()) for name in names]
@@ -166,6 +167,10 @@ class Network:
         return result
 
 
+def cubin_for(source: str, device: int) -> bytes:
+    return cubin_of(source, torch.cuda.get_device_capability(device)[0])
+
+
 def _allocate(nbytes: int) -> int:
     if address := library.library().nvshmem_align(PROBE_BYTES, nbytes):
         return int(address)
@@ -177,10 +182,13 @@ def _environment(links: Links) -> Iterator[None]:
     """NVSHMEM takes its settings from the environment as it starts. The user's own come first."""
     wanted = {
         "NVSHMEM_IB_ENABLE_IBGDA": 1,
-        "NVSHMEM_IBGDA_NUM_RC_PER_PE": max(links.queue_pairs, 1),
+        "NVSHMEM_IBGDA_NUM_RC_PER_PE": links.queue_pairs,
         "NVSHMEM_DISABLE_P2P": int(not links.nvlink),
         "NVSHMEM_DISABLE_MNNVL": int(not links.fabric),
         "NVSHMEM_CUMEM_GRANULARITY": HEAP_STEP_BYTES,
+        # Only NVSHMEM's collectives use these, which cost memory and are known to fail at start-up.
+        "NVSHMEM_DISABLE_NCCL": 1,
+        "NVSHMEM_DISABLE_NVLS": 1,
     }
     added = {name: str(value) for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
