@@ -170,12 +170,20 @@ def test_ranks_without_experts_and_ranks_that_disagree(rank):
 
 
 @on_ranks(2, only=["cpu"])
-def test_a_rank_that_does_not_report_is_named(rank):
+def test_a_rank_that_does_not_report_is_named_and_later_reports_are_right(rank):
     buffer = rank.buffer(CASE)
-    statistics, buffer._rendezvous.timeout = Statistics(buffer, 8), timedelta(seconds=0.2)
-    if rank.index == 0:
-        with pytest.raises(PeerTimeout, match=r"ranks \[1\] did not call report"):
-            statistics.report()
+    statistics = Statistics(buffer, 8)
+    for impatient in (0, 1):
+        statistics.layers[0].add_(1)
+        if rank.index == impatient:
+            statistics._meeting._rounds.timeout = timedelta(seconds=0.2)
+            with pytest.raises(PeerTimeout, match=rf"ranks \[{1 - impatient}\] did not call report"):
+                statistics.report()
+        rank.barrier()
+        buffer.reset()
+        for expected in (11, 10):
+            statistics.layers[0].add_(10)
+            assert statistics.report().tokens == [[expected] * 8]
 
 
 @gpu

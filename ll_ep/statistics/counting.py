@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..errors import PeerTimeout
 from ..shape import HIDDEN_MULTIPLE, Format, Shape, within
 from .counters import Counters
+from .meeting import Meeting
 from .report import Report, Totals
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Statistics:
             self._waits = [torch.zeros(ranks, dtype=torch.int64, device=device) for _ in range(2)]
         if device.type == "cuda":  # They are written and read on other streams.
             torch.cuda.current_stream(device).synchronize()
-        self._rendezvous = buffer._rendezvous
+        self._meeting = Meeting(buffer._rendezvous)
         self._sizes = f"num_experts={shape.experts}, num_layers={num_layers}"
         self._lock = threading.Lock()
         self._start = time.monotonic()
@@ -78,11 +78,7 @@ class Statistics:
                 "and a share from 0 to 1"
             )
         now = self.totals()
-        try:
-            gathered = self._rendezvous.gather((self._sizes, now.since(self._reported)))
-        except PeerTimeout as error:
-            message = f"ranks {error.ranks} did not call report() in time: every rank of the group must"
-            raise PeerTimeout(message, error.ranks) from None
+        gathered = self._meeting.gather((self._sizes, now.since(self._reported)))
         sizes, growth = zip(*gathered, strict=True)
         for rank, size in enumerate(sizes):
             if size != sizes[0]:
