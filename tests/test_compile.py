@@ -219,6 +219,59 @@ def test_handles_and_hooks_cross_the_edge_of_a_graph(buffer, compiled_parts):
     assert tuple(results[2])[2:] == (CASE.cap, CASE.hidden, CASE.experts)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_views_taken_before_a_graph_break_see_what_the_hook_brings(buffer, backend):
+    def trip(x, ids, weights):
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            x, ids, CASE.cap, CASE.experts, use_fp8=False, return_recv_hook=True
+        )
+        flat = rows.view(-1, CASE.hidden)
+        torch._dynamo.graph_break()
+        hook()
+        y = (flat * 2).view(rows.shape)
+        out, _, hook = buffer.low_latency_combine(y, ids, weights, handle, return_recv_hook=True)
+        columns = out.t()[8:]
+        torch._dynamo.graph_break()
+        hook()
+        return out, columns * 2
+
+    compiled = torch.compile(trip, backend=backend)
+    for seed in range(2):
+        arguments = inputs(buffer, seed=seed)
+        assert_equal(compiled(*arguments), trip(*arguments))
+
+
+@pytest.mark.parametrize("layout", ["expert-major", "token-major"])
+@pytest.mark.parametrize(
+    ("spoil_x", "spoil_rows", "text"),
+    [
+        (lambda x: x.float(), None, "x has dtype torch.float32"),
+        (lambda x: x[:, :100], None, "hidden is 100"),
+        (lambda x: x[None], None, "give both one row per token"),
+        (lambda x: [x], None, "x is a list"),
+        (None, lambda rows: rows[..., :8], "the shape that dispatch returned"),
+    ],
+    ids=["fp32", "hidden", "3-d", "list", "narrow rows"],
+)
+def test_a_bad_input_raises_the_eager_error(layout, spoil_x, spoil_rows, text):
+    torch.compiler.reset()
+    (buffer,) = make_local_buffers(1, CASE.hint(1), device="cpu")
+
+    def trip(x, ids, weights):
+        sent = spoil_x(x) if spoil_x else x
+        if layout == "expert-major":
+            rows, _, handle, _, _ = buffer.low_latency_dispatch(
+                sent, ids, CASE.cap, CASE.experts, use_fp8=False
+            )
+            return x + buffer.low_latency_combine(spoil_rows(rows), ids, weights, handle)[0]
+        rows, _, _, handle, _ = buffer.dispatch_tokens(sent, ids, weights, CASE.cap, CASE.experts)
+        return x + buffer.combine_tokens(spoil_rows(rows), handle)[0]
+
+    with pytest.raises(ValueError, match=text):
+        torch.compile(trip, backend="eager")(*inputs(buffer))
+    buffer.destroy()
+
+
 def test_a_refusal_is_the_eager_one_and_a_graph_keeps_no_buffer_alive(buffer):
     (other,) = make_local_buffers(1, CASE.hint(1), device=buffer.device)
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")

@@ -1,6 +1,8 @@
 """What Dynamo traces in place of each low-latency call. The arguments are those of the eager call.
 
-A twin returns NotImplemented for what it cannot trace, which breaks the graph.
+A twin returns NotImplemented for what it cannot trace, which breaks the graph. It checks what its
+outputs' shapes and types follow from, so that a bad input is not first noticed by the code that uses them.
+When a check raises, Dynamo gives up tracing, and the eager call raises.
 """
 
 from __future__ import annotations
@@ -57,6 +59,9 @@ def dispatch(
     use_nvfp4: bool = False,
     x_global_scale: Tensor | None = None,
 ) -> Any:
+    checks.check_tokens(x, topk_idx, buffer.device)
+    if x_global_scale is not None:
+        checks.check_kind("x_global_scale", x_global_scale, (torch.float32,), buffer.device)
     checks.check_finish(async_finish, return_recv_hook)
     stats = _dispatch_stats(buffer, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
     results = ops.dispatch(
@@ -107,6 +112,11 @@ def combine(
         return NotImplemented
     if (rows := handle.combine_buffer if zero_copy else x) is None:
         return NotImplemented
+    _check_rows(buffer, x, checks.ROW_TYPES, handle)
+    checks.check_tensor(
+        "topk_idx", topk_idx, checks.ID_TYPES, buffer.device, handle.ids_size, "as dispatched"
+    )
+    _check_weights(buffer, topk_weights, topk_idx)
     checks.check_finish(async_finish, return_recv_hook)
     _check_out(out, rows, handle)
     stats = _combine_stats(buffer, combine_wait_recv_cost_stats)
@@ -137,8 +147,14 @@ def dispatch_tokens(
     dispatch_wait_recv_cost_stats: Tensor | None = None,
     return_recv_hook: bool = False,
 ) -> Any:
+    values, scales = x if isinstance(x, tuple) else (x, None)
+    if scales is not None and not (isinstance(scales, Tensor) and scales.dim() == 2):
+        return NotImplemented
+    dtypes = checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES
+    checks.check_tokens(values, topk_idx, buffer.device, dtypes)
+    _check_weights(buffer, topk_weights, topk_idx)
     stats = _dispatch_stats(buffer, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
-    sent = [part.detach() for part in (x if isinstance(x, tuple) else (x,)) if part is not None]
+    sent = [part.detach() for part in (values, scales) if part is not None]
     results = ops.dispatch_tokens(
         buffer._number,
         buffer.group_size,
@@ -167,12 +183,21 @@ def combine_tokens(
 ) -> Any:
     if not isinstance(handle, TracedHandle):
         return NotImplemented
+    _check_rows(buffer, x, checks.TOKEN_ROW_TYPES, handle)
     _check_out(out, x, handle)
     stats = _combine_stats(buffer, combine_wait_recv_cost_stats)
     results = ops.combine_tokens(
         buffer._number, handle.ticket, x.detach(), handle.tokens, *_lengths(stats), return_recv_hook
     )
     return results[1] if out is None else out, TracedHook(results, return_recv_hook, stats, out).hook()
+
+
+def _check_rows(buffer: Any, x: Tensor, dtypes: tuple[torch.dtype, ...], handle: TracedHandle) -> None:
+    checks.check_tensor("x", x, dtypes, buffer.device, handle.rows_size, "the shape that dispatch returned")
+
+
+def _check_weights(buffer: Any, weights: Tensor, ids: Tensor) -> None:
+    checks.check_tensor("topk_weights", weights, (torch.float32,), buffer.device, ids.shape, "one per id")
 
 
 def _check_out(out: Tensor | None, x: Tensor, handle: TracedHandle) -> None:

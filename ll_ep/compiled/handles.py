@@ -6,9 +6,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
+from torch.compiler import is_dynamo_compiling
 
 from . import ops
 from .registry import Call
+
+
+def _graph_being_traced() -> str:
+    return str(CompileContext.current_compile_id())
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that it takes to import Dynamo.
+vars(_graph_being_traced)["_dynamo_marked_constant"] = True
 
 
 class TracedHandle:
@@ -17,6 +27,7 @@ class TracedHandle:
     def __init__(self, ticket: torch.Tensor, ids: torch.Tensor, rows_size: tuple[int, ...]) -> None:
         self.ticket = ticket
         self.tokens = ids.shape[0]
+        self.ids_size = (ids.shape[0], ids.shape[1])
         self.rows_size = rows_size
         self.combine_buffer: torch.Tensor | None = None
 
@@ -55,11 +66,24 @@ class TracedHook:
     def hook(self) -> TracedHook | None:
         """What the call returns. With no hook asked for, it all happens now."""
         if self.hooked:
+            self.graph = _graph_being_traced()
             return self
-        self()
+        self._finish()
         return None
 
     def __call__(self) -> None:
+        # To a later graph the outputs and the caller's views of them are separate inputs, and torch can
+        # neither compile a write to those nor keep their readers after it.
+        if is_dynamo_compiling() and self.graph == _graph_being_traced():
+            self._finish()
+        else:
+            self._finish_outside_the_graph()
+
+    @torch._disable_dynamo
+    def _finish_outside_the_graph(self) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
         if not self.pending:
             return
         self.pending = False

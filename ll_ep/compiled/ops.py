@@ -5,7 +5,8 @@ A fake looks at its arguments alone, since they are all that the compiler's cach
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.library import custom_op
 
-from .. import checks
 from ..plan import Plan
 from ..shape import Format, Shape
 from .registry import Call, blank_ticket, call_eagerly
@@ -61,8 +61,8 @@ def _(
     timed: int | None,
     hooked: bool,
 ) -> list[Tensor]:
-    _, hidden, topk = checks.check_tokens(x, ids, x.device)
-    shape = Shape.checked(cap, hidden, ranks, experts, topk, Format.from_flags(*flags))
+    with _refused_outside_the_graph():
+        shape = Shape.checked(cap, x.shape[1], ranks, experts, ids.shape[1], Format.from_flags(*flags))
     outputs = Plan(shape, int(rank), x.device, sys.maxsize, shrink=False, owner=None).new_outputs()
     return _fake_results([*outputs, *_zeroed_stats(x, counted, timed)])
 
@@ -157,6 +157,8 @@ def _(
     timed: int | None,
     hooked: bool,
 ) -> list[Tensor]:
+    with _refused_outside_the_graph():
+        Shape.checked(cap, x[0].shape[1], ranks, experts, ids.shape[1], Format.TOKENS_BF16)
     received = [sent.new_empty(ranks * cap, sent.shape[-1]) for sent in (*x, ids, weights)]
     return _fake_results([*received, *_zeroed_stats(ids, counted, timed)])
 
@@ -205,6 +207,15 @@ def mark_received(ticket: Tensor, outputs: list[Tensor]) -> None:
 for _op in (dispatch, combine, dispatch_tokens, combine_tokens, receive):
     _op.register_effect(EffectType.ORDERED)
     torch.fx.node.has_side_effect(_op._opoverload)
+
+
+@contextmanager
+def _refused_outside_the_graph() -> Iterator[None]:
+    """Dynamo wraps a fake's errors in its own. At this one it breaks the graph, and the real op refuses."""
+    try:
+        yield
+    except ValueError as refusal:
+        raise NotImplementedError(str(refusal)) from None
 
 
 def _zeroed_stats(like: Tensor, counted: int | None, timed: int | None) -> list[Tensor | None]:
