@@ -22,6 +22,7 @@ from .deep_ep_alias import deep_ep_in, install_as_deep_ep
 from .shape import MAX_RANKS, within
 from .tools.bench import run_bench
 from .tools.bench.contenders import BUILT_IN
+from .tools.bench.files import why_unwritable
 from .tools.bench.job import Job
 from .tools.doctor import Options, run_doctor
 from .tools.models import PRESETS, Model, find_model
@@ -41,12 +42,6 @@ def seconds(text: str) -> float:
     if not 0 < (number := float(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"must be positive and finite, not {number}")
     return number
-
-
-def output_file(text: str) -> Path:
-    if (path := Path(text)).is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{path} must be a file in a folder that exists")
-    return path
 
 
 def add_device(parser: ArgumentParser) -> None:
@@ -79,7 +74,8 @@ def add_model(parser: ArgumentParser) -> None:
 
 def model_of(options: Namespace) -> Model:
     given = {name: value for name in Model._fields if (value := getattr(options, name))}
-    model = find_model(options.model)._replace(**given)
+    is_complete = len(given) == len(Model._fields)
+    model = Model(**given) if is_complete else find_model(options.model)._replace(**given)
     within("top-k", model.topk, 1, model.experts, "pass a smaller --topk, or more --experts")
     return model
 
@@ -164,8 +160,8 @@ def add_bench(parser: ArgumentParser) -> None:
     add("--seconds", type=seconds, default=0.3, help="the least time for each measurement" + DEFAULT)
     add("--backend", choices=BACKEND_NAMES, help="for ll_ep (default: its own choice)")
     add("--max-sms", type=positive, help="for ll_ep (default: all)")
-    add("--json", type=output_file, metavar="FILE", help="write the results here")
-    add("--plot", type=output_file, metavar="FILE", help="draw them here, as .svg, .png or .pdf")
+    add("--json", type=Path, metavar="FILE", help="write the results here")
+    add("--plot", type=Path, metavar="FILE", help="draw them here, as .svg, .png or .pdf")
 
 
 def bench(parser: ArgumentParser, options: Namespace) -> int:
@@ -179,6 +175,9 @@ def bench(parser: ArgumentParser, options: Namespace) -> int:
         parser.error(f"--plot is {options.plot}, but must end in .svg, .png or .pdf")
     if options.plot and find_spec("matplotlib") is None:
         parser.error("--plot needs matplotlib: install ll_ep with the extra [bench]")
+    # A launcher's ranks hear it from rank 0, once they have met.
+    if not launched_world() and (reason := why_unwritable(options.json, options.plot)):
+        parser.error(reason)
     return run_on_ranks(partial(run_bench, job, options.json, options.plot), ranks)
 
 

@@ -1,6 +1,7 @@
 """Runs `ll-ep` as a user does."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,15 @@ ENVIRONMENT = {
     "NVSHMEM_REMOTE_TRANSPORT": "none",
     "NVSHMEM_IB_ENABLE_IBGDA": "0",
 }
+
+
+def as_rank(rank, ranks, port):
+    return {"RANK": str(rank), "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def start(*arguments, torchrun=0, **environment):

@@ -11,7 +11,7 @@ import torch
 from ll_ep.tools.bench.job import ERROR_LIMIT, Batch, Job
 from ll_ep.tools.models import PRESETS
 
-from .commands import finish, refusal_of, start
+from .commands import as_rank, finish, free_port, refusal_of, start
 
 HIDDEN = 264
 SMALL = ["--hidden", HIDDEN, "--seconds", 0.01]
@@ -80,6 +80,15 @@ def test_a_module_that_gives_a_wrong_result_fails(first, when, tmp_path):
     assert not printed
 
 
+def test_every_launched_rank_refuses_a_file_that_the_first_cannot_write(tmp_path):
+    files, port = ["--json", tmp_path / "results.json", "--plot", "/proc/results.svg"], free_port()
+    ranks = [start("bench", "--device", "cpu", *SMALL, *files, **as_rank(rank, 2, port)) for rank in range(2)]
+    first, second = ("".join(finish(rank, status=2)) for rank in ranks)
+    assert "/proc/results.svg cannot be written" in first
+    assert "[1/" not in first and "Traceback" not in first + second
+    assert not list(tmp_path.iterdir())
+
+
 def test_skewed_routing_has_hot_experts_that_all_ranks_share():
     def loads(routing, rank):
         batch = Batch(replace(JOB, routing=routing), 128, rank, 8, torch.device("cpu"))
@@ -102,6 +111,8 @@ def test_skewed_routing_has_hot_experts_that_all_ranks_share():
         (["--seconds", "nan"], "positive and finite"),
         (["--plot", "results.txt"], "must end in .svg"),
         (["--json", "nowhere/results.json"], "a folder that exists"),
+        (["--json", "/proc/results.json"], "cannot be written"),
+        (["--plot", "/proc/results.svg"], "cannot be written"),
         (["--device", "cpu", "--backend", "cuda"], "needs a CUDA device"),
     ],
 )

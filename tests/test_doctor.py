@@ -3,8 +3,9 @@
 import json
 import os
 import re
-import socket
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from ll_ep.tools.doctor.findings import spans
 from ll_ep.tools.doctor.pairs import check_round_trips
 from ll_ep.tools.world import World
 
-from .commands import ROOT, finish, start
+from .commands import ROOT, as_rank, finish, free_port, start
 from .ranks import on_ranks
 from .trips import Case
 
@@ -26,15 +27,6 @@ def findings_of(process, status):
     assert report["ok"] is (status == 0)
     assert all(finding["remedy"] for finding in report["findings"] if finding["status"] != "ok")
     return {finding["check"]: finding for finding in report["findings"]}
-
-
-def as_rank(rank, ranks, port):
-    return {"RANK": str(rank), "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_under_torchrun_one_rank_reports():
@@ -69,6 +61,20 @@ def test_missing_kernels_are_named(has_gpu, tmp_path):
     assert found["kernels"]["status"] == "fail"
     assert "no nvcc was found" in found["kernels"]["detail"]
     assert "--force-reinstall" in found["kernels"]["remedy"]
+
+
+@pytest.mark.parametrize("broken", ["_kernels", "_normal_kernels", "_permute_kernels"])
+def test_every_module_of_kernels_is_loaded(broken, tmp_path, monkeypatch):
+    for name in software.KERNEL_MODULES:
+        module = ModuleType(name)
+        module.__spec__, module.ARCHITECTURES = ModuleSpec(name, None), [900]
+        monkeypatch.setitem(sys.modules, name, module)
+    assert software.check_kernels((9, 0), "warn").status == "ok"
+    monkeypatch.delitem(sys.modules, f"ll_ep.{broken}")
+    (tmp_path / f"{broken}.so").write_text("no library")
+    monkeypatch.setattr("ll_ep.__path__", [str(tmp_path)])
+    finding = software.check_kernels((9, 0), "warn")
+    assert finding.status == "fail" and f"{broken}.so" in finding.detail
 
 
 def test_missing_nvshmem_fails_only_where_it_is_needed(monkeypatch):

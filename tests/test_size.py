@@ -75,6 +75,39 @@ def test_each_family_names_its_fields_differently(family, fields, tmp_path):
     assert find_model(str(tmp_path)) == find_model(str(tmp_path / "config.json")) == (512, 24, 3)
 
 
+K2 = {"model_type": "kimi_k2", "hidden_size": 7168, "n_routed_experts": 384, "num_experts_per_tok": 8}
+K3 = {
+    "model_type": "kimi_linear",
+    "hidden_size": 7168,
+    "routed_expert_hidden_size": 3584,
+    "num_experts": 896,
+    "num_experts_per_token": 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("preset", "fields"),
+    [
+        ("kimi-k2", K2),
+        ("kimi-k2", {"model_type": "kimi_k25", "text_config": K2}),
+        ("kimi-k3", K3),
+        ("kimi-k3", {"model_type": "kimi_k3", "text_config": K3}),
+        ("longcat", {"hidden_size": 6144, "n_routed_experts": 512, "moe_topk": 12}),
+    ],
+)
+def test_a_family_with_its_own_code_is_read_without_running_it(preset, fields, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**fields, "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "own.py").write_text("raise SystemExit('the code ran')")
+    assert find_model(str(tmp_path)) == PRESETS[preset]
+
+
+def test_three_flags_need_no_readable_config(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("[1]")
+    assert "cannot read it" in refusal_of(capsys, "size", "--model", tmp_path, "--hidden", 4096)
+    flags = ["--hidden", 4096, "--experts", 8, "--topk", 2]
+    assert sizes(capsys, "--model", tmp_path, *flags) == sizes(capsys, "--model", "mixtral")
+
+
 def test_what_has_no_size_is_refused(tmp_path, capsys):
     for arguments, text in [
         (["--model", tmp_path / "nowhere"], "is no preset, and transformers cannot read it"),

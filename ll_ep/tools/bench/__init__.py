@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ...rendezvous import Rendezvous
 from ..world import World
 from .contenders import Contender, open_contender
+from .files import why_unwritable
 from .job import ERROR_LIMIT, Batch, Job
 from .report import Report, as_table, save_plot
 from .timing import Stopwatch, slowest
@@ -25,6 +26,10 @@ class WrongResult(Exception):
     """Every rank raises it."""
 
 
+class Unwritable(Exception):
+    """Every rank raises it."""
+
+
 def run_bench(job: Job, json_path: Path | None, plot_path: Path | None, world: World) -> int:
     device, store = world.take_device(job.device), world.open_store(JOIN_TIMEOUT_S)
     joining = Rendezvous(dist.ProcessGroup(store, world.rank, world.ranks), None, JOIN_TIMEOUT_S)
@@ -32,11 +37,14 @@ def run_bench(job: Job, json_path: Path | None, plot_path: Path | None, world: W
     gpus = set(joining.gather(gpu and str(gpu.uuid)))
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.ranks)
     try:
+        # Only rank 0 writes, and the other machines need not have its folders.
+        if reason := joining.gather(why_unwritable(json_path, plot_path) if world.rank == 0 else None)[0]:
+            raise Unwritable(reason)
         results = _measure_all(job, device)
-    except WrongResult as error:
+    except (Unwritable, WrongResult) as error:
         if world.rank == 0:
             print(f"ll-ep bench: {error}", file=sys.stderr)
-        status = 1
+        status = 2 if isinstance(error, Unwritable) else 1
     else:
         report = {
             **job.model._asdict(),

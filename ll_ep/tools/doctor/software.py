@@ -14,6 +14,7 @@ from ...backends.nvshmem import installation, library
 from .findings import FAIL, OK, WARN, Finding
 
 REINSTALL = "install ll_ep again with pip's --force-reinstall --no-deps --no-cache-dir"
+KERNEL_MODULES = ("ll_ep._kernels", "ll_ep._normal_kernels", "ll_ep._permute_kernels")
 # An engine's supported version, and the variable that can keep it from loading a plugin.
 ENGINES = {"vllm": ("0.35", "VLLM_PLUGINS"), "sglang": ("1.0.1", "SGLANG_PLUGINS")}
 
@@ -35,7 +36,8 @@ def check_kernels(capability: tuple[int, int] | None, if_missing: str) -> Findin
         remedy = f"Install CUDA 12 or 13, put nvcc on the PATH or set CUDA_HOME, and {REINSTALL}"
         return Finding("kernels", if_missing, cause, remedy)
     try:
-        built = import_module("ll_ep._kernels").ARCHITECTURES
+        first, *_ = [import_module(name) for name in KERNEL_MODULES]
+        built = first.ARCHITECTURES  # One build makes them all.
     except (ImportError, AttributeError) as error:
         return Finding("kernels", FAIL, f"they do not load: {error}", f"On this machine, {REINSTALL}")
     return judge_architectures([divmod(each // 10, 10) for each in built], capability)
