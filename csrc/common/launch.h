@@ -59,6 +59,12 @@ struct Grid {
   void widen_to(int least_warps) { warps = ceil_div(std::clamp(least_warps, warps, kMaxWarps), kRun) * kRun; }
 };
 
+inline bool can_launch_dependents(int device) {
+  int major;
+  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  return major >= 9;
+}
+
 struct Launcher {
   int device;
   int max_sms;  // A kernel has at most this many blocks, so it cannot occupy more SMs.

@@ -40,9 +40,7 @@ struct Endpoint {
               at<Report>(report),
               timeout_ns};
     const DeviceGuard guard(device);
-    int major;
-    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-    launcher = {device, max_sms, major >= 9, nullptr};
+    launcher = {device, max_sms, can_launch_dependents(device), nullptr};
     preload_dispatch_send();
     preload_dispatch_recv();
     preload_token_send();

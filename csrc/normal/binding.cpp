@@ -1,6 +1,7 @@
 // Python's view of the kernels: raw addresses and a stream handle, so that no torch version is built in.
 // Arguments are checked in Python. ll_ep/_normal_kernels.pyi has the signatures.
-#include <pybind11/pybind11.h>
+#include "common/binding.h"
+
 #include <pybind11/stl.h>
 
 #include <array>
@@ -10,12 +11,9 @@
 #include "normal/batch.h"
 #include "normal/kernels.h"
 
-namespace py = pybind11;
-
 namespace ll_ep::normal {
 namespace {
 
-using Address = uintptr_t;
 using Rows = std::pair<Address, int64_t>;
 using IdArray = std::pair<Address, bool>;
 
@@ -23,18 +21,11 @@ using IdArray = std::pair<Address, bool>;
 constexpr int kDispatchSend = 0, kDispatchReceive = 1, kCombineReceive = 3;
 constexpr int kCombineCall = 3;
 
-template <typename T = char>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
-
-template <typename T = int>
-T field(const py::handle& object, const char* name) {
-  return object.attr(name).cast<T>();
-}
-
 Strided strided(Rows rows) { return {at(rows.first), rows.second}; }
 Ids ids_at(IdArray ids) { return {at(ids.first), ids.second}; }
+
+// A kernel that starts early waits for its predecessor itself, and holds its SMs meanwhile.
+enum class Start { kInTurn, kEarly };
 
 // One rank's buffer on one device.
 struct Endpoint {
@@ -45,6 +36,7 @@ struct Endpoint {
   std::vector<Address> network_kernels;
   int device, channels_per_block, shared_bytes, stage_bytes;
   int64_t near_slots, far_slots;
+  bool has_dependent_launch;
 
   Endpoint(const py::object& nodes, int rank, const std::vector<Address>& neighbours, int64_t far_offset,
            Address report, int device, int channels_per_sm, int shared_bytes, uint64_t timeout_ns,
@@ -75,6 +67,7 @@ struct Endpoint {
     std::transform(neighbours.begin(), neighbours.end(), window.neighbours, at<char>);
     std::copy(pes.begin(), pes.end(), window.pes);
     stage_bytes = stage_bytes_within(shared_bytes, channels_per_block, window.columns());
+    has_dependent_launch = can_launch_dependents(device);
     load_kernels();
   }
 
@@ -82,6 +75,7 @@ struct Endpoint {
     const DeviceGuard guard(device);
     preload(kernels.layout);
     preload(kernels.route);
+    preload(kernels.pack);
     preload(kernels.meet);
     preload(kernels.dispatch, shared_bytes);
     preload(kernels.combine, shared_bytes);
@@ -91,7 +85,10 @@ struct Endpoint {
     return reinterpret_cast<CUfunction>(network_kernels[kernel]);
   }
 
-  Launcher on(Address stream) const { return {device, 0, false, reinterpret_cast<cudaStream_t>(stream)}; }
+  Launcher on(Address stream, Start start) const {
+    return {device, 0, has_dependent_launch && start == Start::kEarly,
+            reinterpret_cast<cudaStream_t>(stream)};
+  }
 
   void layout(Address stream, int num_sms, int experts, IdArray ids, int tokens, int topk, Address counts,
               Address in_rank) const {
@@ -102,8 +99,9 @@ struct Endpoint {
                               topk,
                               at<int>(counts),
                               at<uint8_t>(in_rank)};
-    on(stream).launch(kernels.layout,
-                      Grid::of(std::clamp(ceil_div(tokens, kRouteWarps), 1, num_sms), kRouteWarps), params);
+    on(stream, Start::kInTurn)
+        .launch(kernels.layout, Grid::of(std::clamp(ceil_div(tokens, kRouteWarps), 1, num_sms), kRouteWarps),
+                params);
   }
 
   // The acquire loads' partners are the fences in faults.cuh.
@@ -141,7 +139,7 @@ struct Endpoint {
 class Call {
  public:
   Call(const Endpoint& endpoint, Address stream, const py::object& wire, const py::object& rings)
-      : endpoint_(endpoint), launcher_(endpoint.on(stream)), blocks_(field(rings, "num_sms")) {
+      : endpoint_(endpoint), stream_(stream), blocks_(field(rings, "num_sms")) {
     p_.window = endpoint.window;
     p_.rings = {field(rings, "channels"),
                 endpoint.channels_per_block,
@@ -215,17 +213,28 @@ class Call {
     p_.wire.topk = topk;
   }
 
-  void route() const { launcher_.launch(endpoint_.kernels.route, Grid::of(blocks_, kRouteWarps), p_); }
+  void route() const {
+    endpoint_.on(stream_, Start::kInTurn).launch(endpoint_.kernels.route, Grid::of(blocks_, kRouteWarps), p_);
+  }
 
-  void meet() const { launch(endpoint_.kernels.meet, Endpoint::kMeet, Grid::of(1, kMeetWarps)); }
+  void meet() const {
+    launch(Start::kEarly, endpoint_.kernels.meet, Endpoint::kMeet, Grid::of(1, kMeetWarps));
+  }
 
-  void dispatch(Rows values, Address scales, IdArray ids, Address weights, Address row_weights) {
-    p_.out = strided(values);
-    p_.out_scales = at<uint32_t>(scales);
+  // It leaves an SM to `meet`.
+  void pack(int rows, IdArray ids, Address weights) {
+    p_.out_rows = rows;
     p_.out_ids = ids_at(ids);
     p_.out_weights = at<float>(weights);
+    const Grid grid = Grid::of(std::max(blocks_ - 1, 1), kRouteWarps);
+    endpoint_.on(stream_, Start::kEarly).launch(endpoint_.kernels.pack, grid, p_);
+  }
+
+  void dispatch(Rows values, Address scales, Address row_weights) {
+    p_.out = strided(values);
+    p_.out_scales = at<uint32_t>(scales);
     p_.out_row_weights = at<float>(row_weights);
-    launch(endpoint_.kernels.dispatch, Endpoint::kDispatch, stream_grid());
+    launch(Start::kEarly, endpoint_.kernels.dispatch, Endpoint::kDispatch, stream_grid());
   }
 
   void combine(Rows sums, Rows side_sums, const std::vector<Rows>& biases, bool is_fp16) {
@@ -233,7 +242,7 @@ class Call {
     p_.out_sides = strided(side_sums);
     std::transform(biases.begin(), biases.end(), p_.biases, strided);
     p_.is_fp16 = is_fp16;
-    launch(endpoint_.kernels.combine, Endpoint::kCombine, stream_grid());
+    launch(Start::kInTurn, endpoint_.kernels.combine, Endpoint::kCombine, stream_grid());
   }
 
  private:
@@ -253,15 +262,16 @@ class Call {
     return grid;
   }
 
-  void launch(void (*built)(Params), Endpoint::NetworkKernel across_nodes, Grid grid) const {
+  void launch(Start start, void (*built)(Params), Endpoint::NetworkKernel across_nodes, Grid grid) const {
+    const Launcher launcher = endpoint_.on(stream_, start);
     if (endpoint_.network_kernels.empty())
-      launcher_.launch(built, grid, p_);
+      launcher.launch(built, grid, p_);
     else
-      launcher_.launch(endpoint_.network_kernel(across_nodes), grid, p_);
+      launcher.launch(endpoint_.network_kernel(across_nodes), grid, p_);
   }
 
   const Endpoint& endpoint_;
-  Launcher launcher_;
+  Address stream_;
   int blocks_;
   Params p_{};
 };
@@ -280,6 +290,7 @@ PYBIND11_MODULE(_normal_kernels, module) {
       .def("set_expert_rows", &Call::set_expert_rows)
       .def("route", &Call::route)
       .def("meet", &Call::meet)
+      .def("pack", &Call::pack)
       .def("dispatch", &Call::dispatch)
       .def("combine", &Call::combine);
   py::class_<Endpoint>(module, "Endpoint", py::module_local())

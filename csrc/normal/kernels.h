@@ -8,6 +8,7 @@ namespace ll_ep::normal {
 struct Kernels {
   void (*layout)(LayoutParams);
   void (*route)(Params);
+  void (*pack)(Params);
   void (*meet)(Params);
   void (*dispatch)(Params);
   void (*combine)(Params);

@@ -26,12 +26,14 @@ struct Nvshmem {
 extern "C" __global__ void __launch_bounds__(kMeetWarps* kWarpSize, 1)
     meet_across_nodes(const __grid_constant__ Params p) {
   __shared__ int warp_sums[kMeetWarps];
+  ptx::follow_previous_kernel();
   Meeting<Nvshmem>(p).run(warp_sums);
 }
 
 extern "C" __global__ void __launch_bounds__(kStreamThreads, 1)
     dispatch_across_nodes(const __grid_constant__ Params p) {
   extern __shared__ __align__(kLineBytes) char shared[];
+  ptx::wait_for_previous_kernel();
   stream_rows<Nvshmem, true>(p, shared);
 }
 

@@ -86,31 +86,46 @@ class Meeting {
     return reinterpret_cast<uint64_t*>(memory + window_.header_stamps) + place(rank);
   }
 
-  __device__ __forceinline__ void copy(int* target, const int* source, int count) const {
-    for (int i = lane_index(); i < count; i += kWarpSize) ptx::store_payload(target + i, source[i]);
+  __device__ __forceinline__ int counts_for(int peer) const {
+    return p_.is_fresh ? 2 * p_.rings.channels + experts_of(peer) : 0;
+  }
+
+  // A lane loads several before it stores any, so that it waits for memory once.
+  __device__ __forceinline__ void write_counts(int* target, int peer) const {
+    constexpr int kHeld = 8;
+    const int channels = p_.rings.channels, count = counts_for(peer);
+    const int* const to_rank = p_.handle.sent + peer * channels;
+    const int* const to_node =
+        p_.handle.sent + (window_.ranks + window_.node_ranks.quotient(peer)) * channels;
+    const int* const to_expert = p_.tokens_per_expert + p_.experts.first_of(peer);
+    for (int first = lane_index(); first < count; first += kHeld * kWarpSize) {
+      int held[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const int at = min(first + i * kWarpSize, count - 1);
+        held[i] = *(at < channels       ? to_rank + at
+                    : at < 2 * channels ? to_node + (at - channels)
+                                        : to_expert + (at - 2 * channels));
+      }
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i)
+        if (first + i * kWarpSize < count) ptx::store_payload(target + first + i * kWarpSize, held[i]);
+    }
   }
 
   __device__ __forceinline__ void post(int peer) const {
     char* const memory = is_near(peer) ? window_.neighbours[peer - window_.first_neighbour()] : window_.base;
     Header* const target = header(memory + window_.headers, window_.rank);
     Header* const written = is_near(peer) ? target : header(memory + window_.staged_headers, peer);
-    const int channels = p_.rings.channels;
-    const HeaderCounts counts(written, channels);
+    if (p_.is_fresh) write_counts(HeaderCounts(written, p_.rings.channels).to_rank, peer);
     if (lane_index() == 0) ptx::store_payload(written, ours_);
-    if (p_.is_fresh) {
-      copy(counts.to_rank, p_.handle.sent + peer * channels, channels);
-      copy(counts.to_node, p_.handle.sent + (window_.ranks + window_.node_ranks.quotient(peer)) * channels,
-           channels);
-      copy(counts.to_expert, p_.tokens_per_expert + p_.experts.first_of(peer), experts_of(peer));
-    }
     __syncwarp();
     ptx::fence_release_system();  // Its partner is in has_arrived().
     if (is_near(peer)) {
       if (lane_index() == 0) ptx::store_signal(stamp(memory, window_.rank), epoch_);
     } else if constexpr (Network::kExists) {
-      const int words = p_.is_fresh ? 2 * channels + experts_of(peer) : 0;
-      Network::put(target, written, sizeof(Header) + words * sizeof(int), stamp(memory, window_.rank), epoch_,
-                   window_.pes[peer]);
+      Network::put(target, written, sizeof(Header) + counts_for(peer) * sizeof(int),
+                   stamp(memory, window_.rank), epoch_, window_.pes[peer]);
     }
   }
 
@@ -154,6 +169,7 @@ class Meeting {
                             : node == window_.node ? 0
                                                    : counts_from(partner).to_node[channel];
     }
+    if (!p_.summary && !p_.handle.expert_offsets) return;
     for (int expert = threadIdx.x; expert < experts; expert += kMeetWarps * kWarpSize) {
       int count = 0;
       for (int source = 0; source < window_.ranks; ++source) {

@@ -185,6 +185,7 @@ struct Params {
   int row_room;
   int forward_room;
   int expert_row_room;
+  int out_rows;  // Of the ids and weights.
   uint32_t* out_scales;
   Ids out_ids;
   float* out_weights;
@@ -193,6 +194,8 @@ struct Params {
   // Combine.
   Strided biases[2];
   Strided out_sides;
+
+  LL_EP_PORTABLE uint32_t* side_of(int token) const { return reinterpret_cast<uint32_t*>(sides.row(token)); }
 };
 
 }  // namespace ll_ep::normal

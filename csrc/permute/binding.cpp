@@ -1,6 +1,7 @@
 // Python's view of the permutation kernels. Arguments are checked in Python.
 // ll_ep/_permute_kernels.pyi has the signatures.
-#include <pybind11/pybind11.h>
+#include "common/binding.h"
+
 #include <pybind11/stl.h>
 
 #include <tuple>
@@ -8,20 +9,12 @@
 #include "permute/kernels.h"
 #include "permute/map_binding.h"
 
-namespace py = pybind11;
-
 namespace ll_ep::permute {
 namespace {
 
-using Address = uintptr_t;
 using Where = std::tuple<int, int, Address>;  // Device, most SMs, stream.
 using Strided = std::pair<Address, int64_t>;
 using Arrays = std::tuple<Address, Address, Address, int, int>;
-
-template <typename T = char>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 // No dependent launch: a kernel that starts early waits on SMs beyond those that the caller allowed.
 Launcher on(const Where& where) {

@@ -118,30 +118,29 @@ class CudaTransport(Transport):
         if isinstance(way, NormalHandle):
             handle = way
             self._use(call, handle)
-            if wire.side_bytes:
-                call.route()
             call.meet()
             grouped = None
         else:
-            handle = self._new_handle(call, wire, rings, dense, way)
+            # `pack` writes while `meet` still reads these, so their memory must not be handed out again.
+            handle, _in_use = self._new_handle(call, wire, rings, dense, way)
             grouped = handle.permutation
 
         rows = handle.num_recv_tokens
+        ids = None if sent.ids is None else sent.ids.new_empty(rows, wire.topk)
+        weights = None if sent.weights is None else sent.weights.new_empty(rows, wire.topk)
+        call.pack(rows, _ids(ids), _address(weights))
         value_rows = rows if grouped is None else grouped.num_rows
         room = torch.zeros if zeroed and handle.record.has_spare_rows and grouped is None else torch.empty
         values = room(
             value_rows, wire.value_bytes // wire.dtype.itemsize, dtype=wire.dtype, device=self._device
         )
         scales = None if sent.scales is None else sent.scales.new_empty(value_rows, sent.scales.shape[1])
-        # Filled first, so that neither padding nor a timeout leaves an id that would lead a kernel astray.
-        ids = None if sent.ids is None else sent.ids.new_full((rows, wire.topk), -1)
-        weights = None if sent.weights is None else sent.weights.new_zeros(rows, wire.topk)
         row_weights = None if grouped is None or weights is None else weights.new_empty(value_rows)
         if grouped is not None:
             grouped._mover(rings.num_sms).clear_padding(
                 RowArrays(values, scales, row_weights), clear_unused=True
             )
-        call.dispatch(_strided(values), _address(scales), _ids(ids), _address(weights), _address(row_weights))
+        call.dispatch(_strided(values), _address(scales), _address(row_weights))
         return Cargo(values[:, : wire.hidden].contiguous(), scales, ids, weights, row_weights), handle
 
     def combine(
@@ -199,8 +198,8 @@ class CudaTransport(Transport):
 
     def _new_handle(
         self, call: kernels.Call, wire: Wire, rings: Rings, sent: Cargo, way: Routing
-    ) -> NormalHandle:
-        """Route the tokens and swap counts with the peers."""
+    ) -> tuple[NormalHandle, object]:
+        """Route the tokens and swap counts with the peers. Also returns the tensors made for that."""
         nodes, tokens, grouping = self.nodes, len(sent.values), way.grouping
         experts, cells = len(self.expert_range(wire.experts, self.rank)), nodes.columns * rings.channels
         sizes = (
@@ -219,6 +218,7 @@ class CudaTransport(Transport):
         handle = NormalHandle(tokens, way.worst_rows, rings.num_sms, self.identity, record)
         self._use(call, handle)
         in_rank, per_expert = way.in_rank.contiguous(), way.tokens_per_expert.contiguous()
+        scan = None
         if grouping is not None:
             assert sent.ids is not None
             every_row = Permutation.worst_rows(tokens, wire.topk, wire.experts)
@@ -253,7 +253,7 @@ class CudaTransport(Transport):
             rows = words.new_full((handle.num_recv_tokens, wire.topk), -1)
             handle.permutation = Permutation._filled(rows, counts, offsets, grouping.alignment, expert_rows)
             call.set_expert_rows(rows.data_ptr(), wire.topk)
-        return handle
+        return handle, (in_rank, per_expert, scan)
 
     def _await_summary(self, experts: int) -> tuple[list[int], list[int]]:
         torch.cuda.current_stream(self._device).synchronize()

@@ -5,6 +5,7 @@
 
 #include "gpu.h"
 #include "normal/meet.cuh"
+#include "normal/pack.cuh"
 #include "normal/route.cuh"
 #include "normal/stream.cuh"
 

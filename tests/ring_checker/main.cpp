@@ -142,6 +142,7 @@ class Trip {
     auto& stream = ranks[p.window.rank].stream;
     if (p.is_fresh) stream.push_back({kBlocks, 2, [p](char* shared) { route_tokens(p, (int*)shared); }});
     stream.push_back({1, kMeetWarps, [p](char* shared) { Meeting<Net>(p).run((int*)shared); }});
+    if (kDispatch) stream.push_back({kBlocks, 2, [p](char*) { pack_sides(p); }});
     stream.push_back({kBlocks, kWarpsPerChannel * p.rings.channels_per_block,
                       [p](char* shared) { stream_rows<Net, kDispatch>(p, shared); }});
   }
@@ -163,7 +164,7 @@ class Trip {
       p.scales = t.scales.data(), p.ids = {(char*)t.ids.data()}, p.weights = t.weights.data();
       p.out_scales = t.out_scales.data(), p.out_ids = {(char*)t.out_ids.data()},
       p.out_weights = t.out_weights.data();
-      p.row_room = p.forward_room = room_, p.expert_row_room = t.row_weights.size();
+      p.out_rows = p.row_room = p.forward_room = room_, p.expert_row_room = t.row_weights.size();
       if (is_grouped_) {
         p.handle.expert_starts = t.expert_starts.data(), p.handle.expert_offsets = t.offsets.data();
         p.choice_rows = t.choice_rows.data(), p.choice_offsets = t.zeros.data();
@@ -254,7 +255,7 @@ int main(int count, char** arguments) {
     set_up(nodes, node_ranks, 128 + 2 * kMostValues);
     std::deque<Trip> trips;
     for (int trip = 0; trip < kTrips; ++trip) trips.emplace_back(tokens, (seed + trip) % 3 == 1);
-    // A dispatch is three kernels, and the last rank's end before the second or the third.
+    // The last rank's kernels end before its first meeting, or after it.
     if (seeded_fault == "absent-rank") ranks.back().stream.resize(1);
     if (seeded_fault == "rank-dies-in-call") ranks.back().stream.resize(2);
     run(2 * kWarpsPerChannel * (kStages * kStageBytes + bytes_besides_stages(ranks[0].window.columns())) +
