@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 import weakref
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from .backends.base import Backend, Links, Settings
 from .expert_major import ExpertMajorCalls
 from .normal import NormalCalls
 from .normal.base import Transport
+from .normal.layout import MAX_SMS
 from .normal.opening import open_transport
 from .recovery import RecoveryCalls
 from .rendezvous import Communicator, Rendezvous
@@ -23,8 +26,7 @@ from .token_major import TokenMajorCalls
 
 __all__ = ["Buffer"]
 
-Part = TypeVar("Part", Backend, Transport)
-
+SM_90 = 900  # As nvcc numbers it.
 NO_NORMAL_MEMORY = (
     "num_nvl_bytes is {}, but normal mode needs memory: pass Config.get_nvl_buffer_size_hint(...)"
 )
@@ -39,7 +41,7 @@ class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
     def __init__(
         self,
         group: dist.ProcessGroup | None,
-        num_nvl_bytes: int = 0,
+        num_nvl_bytes: float | None = 0,
         num_rdma_bytes: int = 0,
         low_latency_mode: bool = False,
         num_qps_per_rank: int = 24,
@@ -74,7 +76,8 @@ class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
             max_sms: The most SMs that one kernel occupies. By default, all.
             ranks_per_node: Take each run of this many ranks for a node, even within one machine.
         """
-        if operator.index(num_nvl_bytes) < (0 if low_latency_mode else 1):
+        num_nvl_bytes = int(num_nvl_bytes or 0)  # Programs write 1e9.
+        if num_nvl_bytes < (0 if low_latency_mode else 1):
             raise ValueError(
                 NO_NORMAL_MEMORY.format(num_nvl_bytes) + ", or for the other calls low_latency_mode=True"
             )
@@ -85,20 +88,33 @@ class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
         )
         nbytes = num_rdma_bytes if low_latency_mode else num_nvl_bytes
         settings = Settings.checked(nbytes, device, backend, timeout_s, max_sms, enable_shrink, links)
-        self._new_rendezvous = partial(Rendezvous, group, comm, timeout_s)
-        rendezvous = self._new_rendezvous()
+        rendezvous = Rendezvous(group, comm, timeout_s)
         within("the number of ranks", rendezvous.ranks, 1, MAX_RANKS, "use a buffer per subgroup")
         opened = open_backend(rendezvous, settings) if low_latency_mode else None
 
         super().__init__(rendezvous, settings.device, opened)
         self.group = comm if group is None else group
-        self.num_nvl_bytes = int(num_nvl_bytes)
+        self.num_nvl_bytes = num_nvl_bytes
         self.num_rdma_bytes = opened.settings.nbytes if opened else int(num_rdma_bytes)
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self._settings = opened.settings if opened else _agree(rendezvous, settings)
         self._is_destroyed = False
-        self.backend = (self._close_when_collected(opened) if opened else self._open_normal()).name
+        self._failed_opening: int | None = None
+        if opened:
+            self._when_collected(opened.close)
+        self.backend = (opened or self._open_normal()).name
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        """Set the SMs of the default configs, for every buffer."""
+        Buffer.num_sms = within("new_num_sms", new_num_sms, 1, MAX_SMS, "pass the SMs that a call may occupy")
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Whether the kernels were built for sm_90 or later. FP8 works either way."""
+        name = "ll_ep._kernels"
+        return find_spec(name) is not None and max(import_module(name).ARCHITECTURES) >= SM_90
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +127,7 @@ class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
         self._backend, self._normal, self._is_destroyed = None, None, True
         for part in parts:
             part.wait()
-            part.close()
+            (part.retire if isinstance(part, Transport) else part.close)()
 
     def check(self, *, wait: bool = True) -> None:
         """Raise what the device reported, after waiting for the queued work unless `wait` is false."""
@@ -126,11 +142,10 @@ class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
         self._require_life()
         return [part for part in (self._backend, self._normal) if part]
 
-    def _close_when_collected(self, part: Part) -> Part:
+    def _when_collected(self, close: Callable[[], None]) -> None:
         if not self.explicitly_destroy:
             # At exit the process frees it all, with no need to wait for anything.
-            weakref.finalize(self, part.close).atexit = False
-        return part
+            weakref.finalize(self, close).atexit = False
 
     def _require_life(self) -> None:
         if self._is_destroyed:
@@ -156,14 +171,18 @@ class Buffer(ExpertMajorCalls, TokenMajorCalls, NormalCalls, RecoveryCalls):
             raise RuntimeError(
                 "normal mode's first call allocates, which a CUDA graph cannot hold: make one beforehand"
             )
-        rendezvous = self._new_rendezvous()  # Each mode's communicators need a store of their own.
+        if self._failed_opening == self._generation:
+            raise RuntimeError("normal mode's set-up has failed: call reset() on every rank, and try again")
+        self._failed_opening = self._generation  # Until it succeeds.
+        # A store apart from the other mode's communicators, and from what a failed attempt has left.
+        rendezvous = self._rendezvous.branch(f"normal/{self._generation}")
         sizes = rendezvous.gather((self.num_nvl_bytes, self.num_rdma_bytes))
         self.num_nvl_bytes, self.num_rdma_bytes = near, far = [max(each) for each in zip(*sizes, strict=True)]
         streams = self._backend.streams if self._backend else None
-        self._normal = self._close_when_collected(
-            open_transport(rendezvous, self._settings, near, far, streams)
-        )
-        return self._normal
+        self._normal = transport = open_transport(rendezvous, self._settings, near, far, streams)
+        self._failed_opening, transport.group = None, self.group
+        self._when_collected(transport.retire)
+        return transport
 
     def _raw_memory(self, low_latency: bool) -> torch.Tensor:
         if low_latency and self._backend:

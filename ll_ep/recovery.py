@@ -12,10 +12,14 @@ import torch
 from . import checks
 from .backends.base import Backend
 from .core import BufferCore
+from .normal.base import Transport
 from .shape import within
 
 
 class RecoveryCalls(BufferCore):
+    _normal: Transport | None
+    _generation = 0  # Grows with each reset, and is then the same on every rank.
+
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Have later calls do without a peer, or with `mask=False` wait for it again."""
         backend = self._shrinking_backend()
@@ -57,17 +61,27 @@ class RecoveryCalls(BufferCore):
         Every rank calls it. With `collective=False` it waits for no peer: the live ranks must then stop
         calling before any of them resets, and go on only once all have.
         """
-        parts = self._parts()
-        for part in parts:
+        for part in self._parts():
             part.settle()
 
         def all_have(step: str) -> bool:
-            return not collective or set(self._rendezvous.gather(step)) == {step}
+            ours = (step, self._generation, self._normal is not None)
+            everyone = self._rendezvous.gather(ours) if collective else [ours]
+            steps, generations, have_normal = zip(*everyone, strict=True)
+            if set(steps) != {step}:
+                return False
+            self._generation = max(generations) + 1
+            # A rank that is late for the last step of normal mode's set-up finishes it alone.
+            if self._normal is not None and not all(have_normal):
+                self._normal.restart()
+                self._normal.retire()
+                self._normal = None
+            return True
 
         # A reset that timed out leaves its ranks some rounds ahead. The others catch up here.
         while True:
             if all_have("stopped"):
-                for part in parts:
+                for part in self._parts():
                     part.restart()
                 self._dispatches.abandon()
                 self._combines.abandon()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import TypeVar
 
 import torch
 
 Result = TypeVar("Result")
+
+_moments = count()  # Orders EventHandles and calls, as the host made them.
 
 
 class EventOverlap:
@@ -16,12 +19,17 @@ class EventOverlap:
     As a context manager, it waits when the block ends.
     """
 
+    _recorded: tuple[torch.cuda.Stream, int] | None = None  # The stream and moment of an EventHandle.
+
     def __init__(
         self,
         event: torch.cuda.Event | EventOverlap | None = None,
         extra_tensors: tuple[torch.Tensor, ...] | None = None,
     ) -> None:
-        self.event: torch.cuda.Event | None = event.event if isinstance(event, EventOverlap) else event
+        if isinstance(event, EventOverlap):
+            self._recorded = event._recorded
+            event = event.event
+        self.event: torch.cuda.Event | None = event
         self.extra_tensors = extra_tensors
 
     def current_stream_wait(self) -> None:
@@ -40,7 +48,11 @@ class EventHandle(EventOverlap):
     """This point of the current stream. Before CUDA is in use there is nothing to wait for."""
 
     def __init__(self) -> None:
-        super().__init__(torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None)
+        super().__init__()
+        if torch.cuda.is_initialized():
+            stream = torch.cuda.current_stream()
+            self._recorded = stream, next(_moments)
+            self.event = stream.record_event()
 
 
 def is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -56,9 +68,11 @@ class StreamOrder:
         self.side_stream = torch.cuda.Stream(device, priority=-1)
         self._stream = torch.cuda.current_stream(device)
         self._handle: int = self._stream.cuda_stream
+        self._entered = next(_moments)
 
     def enter(self) -> int:
         """The current stream's handle, with that stream put behind the buffer's earlier work."""
+        self._entered = next(_moments)
         # torch.cuda.current_stream() takes as long as a launch. Triton makes this call for that reason.
         handle = torch._C._cuda_getCurrentRawStream(self._index)
         if handle != self._handle:
@@ -74,6 +88,7 @@ class StreamOrder:
 
         So the caller must have put the current stream behind that call.
         """
+        self._entered = next(_moments)
         self._stream = torch.cuda.current_stream(self._index)
         self._handle = self._stream.cuda_stream
         return self._handle
@@ -97,18 +112,20 @@ class StreamOrder:
 
     def run_after(
         self,
-        event: torch.cuda.Event | None,
+        previous: EventOverlap,
         work: Callable[[], tuple[Result, Iterable[torch.Tensor | None]]],
         inputs: Iterable[torch.Tensor | None],
     ) -> tuple[Result, EventOverlap]:
-        """Queue `work` on the side stream, behind `event` or else the current stream.
+        """Queue `work` on the side stream, behind `previous`, or the current stream if that has no event.
 
-        It allocates there, since the current stream's free memory may still be in use after `event`, and
+        It allocates there, since the current stream's free memory may still be in use after the event, and
         returns its result and the tensors that the current stream will use.
         """
-        current = torch.cuda.current_stream(self._index)
+        current, event = torch.cuda.current_stream(self._index), previous.event
         self.side_stream.wait_event(current.record_event() if event is None else event)
         with torch.cuda.stream(self.side_stream):
+            if self._follows_last_call(previous):
+                self.enter_beside()
             result, outputs = work()
         used = tuple(tensor for tensor in inputs if tensor is not None)
         self.protect(*used)
@@ -116,3 +133,9 @@ class StreamOrder:
             if tensor is not None:
                 tensor.record_stream(current)
         return result, EventOverlap(self.side_stream.record_event(), used)
+
+    def _follows_last_call(self, previous: EventOverlap) -> bool:
+        if previous._recorded is None:
+            return False
+        stream, moment = previous._recorded
+        return moment > self._entered and stream == self._stream

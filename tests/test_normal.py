@@ -1,5 +1,7 @@
 """Normal mode's results, on every backend."""
 
+import weakref
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -120,6 +122,15 @@ def test_strides_offsets_and_int32_ids(rank):
             trip.check_combine([bias])
 
 
+@contextmanager
+def slow_stream():
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+        yield
+
+
 @on_ranks(2)
 def test_events_and_the_comm_stream(rank):
     trip = trip_of(rank, Case())
@@ -127,16 +138,97 @@ def test_events_and_the_comm_stream(rank):
     assert (buffer.get_comm_stream() is None) == (rank.device.type == "cpu")
     for is_async in (True, False):
         late.zero_()
-        if rank.device.type == "cuda":
-            torch.cuda._sleep(5_000_000)
-        late.copy_(trip.sent.values)
+        # Only the event orders the calls behind this copy.
+        with slow_stream() if rank.device.type == "cuda" else nullcontext():
+            late.copy_(trip.sent.values)
+            copied = buffer.capture()
         options = {"async_finish": is_async, "allocate_on_comm_stream": is_async}
-        layout, event = trip.layout(previous_event=buffer.capture(), **options)
+        layout, event = trip.layout(previous_event=copied, **options)
         with trip.dispatch(trip.sent._replace(values=late), layout, previous_event=event, **options):
             pass
         trip.combine(async_finish=is_async).current_stream_wait()
         trip.check_dispatch()
         trip.check_combine()
+
+
+@on_ranks(1, only=["cuda"], one_node=True)
+def test_a_call_passes_the_work_behind_its_event_but_no_earlier_call(rank):
+    trip, stream = trip_of(rank, Case()), torch.cuda.current_stream()
+    # The first round loads kernels and allocates, and either may wait for the device.
+    for cycles in (1, 2_000_000_000):
+        trip.dispatch()
+        y = run_experts(trip.received.values, rank.index)
+        ready = ll_ep.EventOverlap(ll_ep.EventHandle())
+        torch.cuda._sleep(cycles)
+        trip.combine(y, previous_event=ready, async_finish=True).event.synchronize()
+        has_passed = not stream.query()
+        trip.check_combine()
+        trip.sums = trip.weight_sums = None
+        torch.cuda.synchronize()
+    assert has_passed
+
+    stale = trip.buffer.capture()
+    torch.cuda._sleep(200_000_000)
+    trip.buffer.dispatch(trip.sent.values, trip.handle, config=trip.case.config)
+    dispatched = stream.record_event()
+    trip.combine(y, previous_event=stale, async_finish=True).event.synchronize()
+    assert dispatched.query()
+    trip.check_combine()
+
+
+@on_ranks(2)
+def test_handles_outlive_their_buffer(rank):
+    case = Case()
+    old = normal_buffer(rank, case)
+    trips = [trip_of(rank, replace(case, seed=seed), old) for seed in range(2)]
+    for trip in trips:
+        trip.dispatch(num_worst_tokens=case.worst(rank.size))
+    old.check()
+    new = normal_buffer(rank, Case(hidden=512))
+    for trip in trips:
+        trip.buffer = new
+        trip.combine()
+        trip.check_combine()
+        rows, expected = new.dispatch(trip.sent.values, trip.handle, config=case.config)[0], trip.expected()
+        assert_same(rows[: len(expected.values)], expected.values)
+        old.destroy()
+    new.check()
+
+
+@on_ranks(2, only=["cpu"])
+def test_a_handle_does_not_keep_a_replaced_buffer(rank):
+    trip = trip_of(rank, Case()).run()
+    old = weakref.ref(rank.buffers.pop())
+    trip.buffer = normal_buffer(rank, Case(hidden=512))
+    assert old() is None
+    trip.combine()
+    trip.check_combine()
+
+
+@on_ranks(2)
+def test_a_repeated_expert_counts_twice_in_dispatch_and_has_one_row(rank):
+    trip = trip_of(rank, Case(tokens=(5,), topk=2))
+    trip.sent.ids.fill_(0)
+    trip.dispatch()
+    x, _, ids, weights = trip.sent
+    rows, _, _, counts, _, _ = trip.buffer.dispatch_permute(x, ids, weights, 11, config=trip.case.config)
+    tokens = 0 if rank.index else 5 * rank.size
+    assert (trip.counts[0], counts[0], len(rows)) == (2 * tokens, tokens, tokens)
+
+
+@on_ranks(2)
+def test_one_scale_for_each_token_needs_no_second_dimension(rank):
+    trip = trip_of(rank, Case(dtype=FP8, hidden=128))
+    values, scales, ids, weights = trip.sent
+    columns, flat = (
+        trip.buffer.dispatch_permute((values, each), ids, weights, 11, config=trip.case.config)[0]
+        for each in (scales, scales[:, 0])
+    )
+    trip.dispatch(trip.sent._replace(scales=scales[:, 0]))
+    standalone, _ = ll_ep.permute(trip.received.x, ll_ep.Permutation(trip.received.ids, len(trip.experts)))
+    for rows in (flat, standalone):
+        assert_same(rows[0], columns[0])
+        assert_same(rows[1], columns[1][:, 0])
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -2,15 +2,17 @@
 
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import ll_ep
-from ll_ep import Config
+from ll_ep import Config, rendezvous
 
+from . import trips as low_latency
 from .normal_trips import SMALL, TINY, Case, Trip, normal_buffer
-from .ranks import on_ranks
+from .ranks import HALVES, on_ranks
 from .test_refusals import refuses
 
 CASE = Case(tokens=(4,))
@@ -22,7 +24,7 @@ def trip_of(rank, case=CASE, **options):
 
 @on_ranks(2)
 def test_a_refused_call_changes_no_state(rank):
-    foreign, trip = trip_of(rank).run(), trip_of(rank).run()
+    trip = trip_of(rank).run()
     buffer, (x, _, ids, weights), y = trip.buffer, trip.sent, trip.received.values
     layout, _ = trip.layout()
     dispatch = {"x": x, **layout, "topk_idx": ids, "topk_weights": weights, "config": SMALL}
@@ -56,7 +58,8 @@ def test_a_refused_call_changes_no_state(rank):
                 ({"config": (2, 2)}, "pass an ll_ep.Config"),
                 ({"config": Config(20)}, r"num_nvl_bytes is \d+, but this call needs \d+ on 20 SMs"),
                 ({"handle": trip.handle}, "leave out topk_idx"),
-                ({"handle": foreign.handle}, "handle is not from this buffer"),
+                ({"x": (x,)}, "x is a tuple of 1"),
+                ({"x": (x.to(torch.float8_e4m3fn), weights.byte())}, "multiple of 4 bytes"),
             ],
         )
         refuses(
@@ -65,7 +68,7 @@ def test_a_refused_call_changes_no_state(rank):
             [
                 ({"x": torch.cat([y, x])}, f"but must have {len(y)}"),
                 ({"x": y.to(torch.float8_e4m3fn)}, "x has dtype torch.float8_e4m3fn"),
-                ({"handle": None}, "handle is not from this buffer"),
+                ({"handle": None}, "handle is a NoneType"),
                 ({"topk_weights": weights[0]}, "topk_weights has shape"),
                 ({"bias": x[:3]}, r"bias has shape \[3, 264\]"),
                 ({"bias": (x, x, x)}, "bias has 3 tensors"),
@@ -114,10 +117,16 @@ def test_ranks_that_disagree_are_named(rank, change, message):
         Trip(buffer, replace(CASE, **change) if rank.index == 0 else CASE).dispatch()
 
 
-@on_ranks(2, only=["cuda"])
+@on_ranks(2)
 def test_ranks_that_disagree_on_config_are_named(rank):
-    with pytest.raises(RuntimeError, match=r"disagree .* on config \(. SMs"):
+    with pytest.raises(RuntimeError, match=r"disagree in dispatch .* on config \([12] SMs, \d rows a ring"):
         trip_of(rank).dispatch(config=SMALL if rank.index else TINY)
+
+
+@on_ranks(2, only=["cpu"])
+def test_ranks_that_disagree_on_a_combines_config_are_named(rank):
+    with pytest.raises(RuntimeError, match=r"disagree in combine .* on config .*2 SMs, 4 rows a ring"):
+        trip_of(rank).run().combine(config=SMALL if rank.index else TINY)
 
 
 @on_ranks(2)
@@ -145,6 +154,18 @@ def test_a_bad_id_is_skipped_and_reported(rank):
     trip.check_combine()
     with pytest.raises(RuntimeError, match=f"skipped expert id {ids[2, 1]} of token 2"):
         trip.buffer.check()
+
+
+@on_ranks(2)
+def test_a_bad_id_that_no_layout_has_seen_arrives_as_none(rank):
+    trip = trip_of(rank)
+    for each in trip.everyone:
+        each.ids[2, 1] = -1
+    ids = trip.sent.ids.clone()
+    ids[2, 1] = 11 if rank.index else -2
+    trip.dispatch(trip.sent._replace(ids=ids), trip.layout()[0])
+    trip.check_dispatch()
+    trip.buffer.check()
 
 
 @pytest.mark.parametrize("name", ["num_worst_tokens", "num_rows"])
@@ -176,3 +197,62 @@ def test_a_late_peer_is_waited_for_and_a_silent_one_is_named(rank):
     with pytest.raises(ValueError, match=r"from before reset\(\)"):
         trip.combine()
     trip.run()
+
+
+@on_ranks(4, only=["cpu"])
+def test_a_handle_that_does_not_fit_another_buffer_is_refused(rank):
+    trip = trip_of(rank).run()
+    first = trip.buffer
+    half = ll_ep.Buffer(HALVES[4][rank.index % 2], CASE.hints(2)[0], device="cpu")
+    rank.buffers.append(half)
+    for trip.buffer, message in (
+        (half, "differs in its group"),
+        (normal_buffer(rank, CASE, ranks_per_node=2), "differs in its nodes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            trip.combine()
+    trip.buffer = normal_buffer(rank, CASE)
+    with pytest.raises(RuntimeError, match="disagree"):
+        Trip(first, replace(CASE, hidden=8 + 8 * rank.index)).dispatch()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="a buffer that has failed"):
+            trip.combine()
+        first.destroy()
+
+    wide = trip_of(rank, replace(CASE, config=Config(3, 1, 1, 1, 1))).run()
+    wide.buffer = normal_buffer(rank, wide.case, max_sms=2)
+    with pytest.raises(ValueError, match="on 3 SMs, but max_sms is 2"):
+        wide.combine()
+
+
+@pytest.mark.parametrize("peer", ["absent", "late", "late for the last step"])
+@on_ranks(2, only=["cpu"])
+def test_a_first_call_that_timed_out_works_after_reset(rank, peer):
+    decode = low_latency.Case(tokens=(4, 4))
+    rank.barrier()
+    with patch.object(rendezvous, "MIN_SETUP_TIMEOUT_S", 0):
+        trip = trip_of(rank, low_latency_mode=True, num_rdma_bytes=decode.hint(2), timeout_s=2)
+    together = rendezvous.Rendezvous.together
+
+    def stall_after(self, step):
+        return together(self, lambda: (step(), rank.barrier())[0])
+
+    if rank.index == 0:
+        with pytest.raises(ll_ep.PeerTimeout, match="set-up"):
+            trip.layout()
+        with pytest.raises(RuntimeError, match=r"call reset\(\) on every rank"):
+            trip.layout()
+        rank.barrier()
+    elif peer == "late for the last step":
+        with patch.object(rendezvous.Rendezvous, "together", stall_after):
+            trip.layout()
+    else:
+        rank.barrier()
+        if peer == "late":
+            with pytest.raises(RuntimeError):
+                trip.layout()
+    rank.barrier()
+    trip.buffer.reset()
+    trip.run()
+    low_latency.Trip(trip.buffer, decode).run()
+    trip_of(rank).run()

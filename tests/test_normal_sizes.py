@@ -2,6 +2,9 @@
 
 import random
 import re
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 import pytest
 import torch
@@ -111,3 +114,29 @@ def test_the_kernels_write_up_to_the_hint_and_not_past_it(rank):
     for end in ends:
         assert len(end) == 128 + GUARD_BYTES
         assert (end[:128] != GUARD).any() and (end[128:] == GUARD).all()
+
+
+def test_set_num_sms_on_a_subclass_sets_it_for_all(monkeypatch):
+    class Subclass(ll_ep.Buffer):
+        pass
+
+    monkeypatch.setattr(ll_ep.Buffer, "num_sms", 20)
+    for setter, sms in ((Subclass, 8), (ll_ep.Buffer, 12)):
+        setter.set_num_sms(sms)
+        assert ll_ep.Buffer.num_sms == Subclass.get_dispatch_config(2).num_sms == sms
+
+
+@on_ranks(1, only=["cpu"])
+def test_num_nvl_bytes_may_be_a_float_or_none(rank):
+    for given, taken in ((1e9, 10**9), (None, 0)):
+        buffer = ll_ep.Buffer(rank.group, given, 4096, True, device="cpu")
+        rank.buffers.append(buffer)
+        assert (type(buffer.num_nvl_bytes), buffer.num_nvl_bytes) == (int, taken)
+
+
+def test_is_sm90_compiled_follows_the_build(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ll_ep._kernels", None)
+    assert ll_ep.Buffer.is_sm90_compiled() is False
+    kernels = sys.modules["ll_ep._kernels"] = module_from_spec(ModuleSpec("ll_ep._kernels", None))
+    for kernels.ARCHITECTURES, expected in (((800,), False), ((800, 900), True), ((1000,), True)):
+        assert ll_ep.Buffer.is_sm90_compiled() is expected

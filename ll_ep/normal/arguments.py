@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from .. import checks
+from ..permutation.scales import values_and_scales
 from ..shape import HIDDEN_MULTIPLE, MAX_EXPERTS, MAX_HIDDEN, MAX_SCALE_WORDS, MAX_TOPK, within
 from .base import Cargo, NormalHandle, Transport
 from .wire import Call, Wire
@@ -59,7 +60,7 @@ def check_weights(weights: torch.Tensor | None, rows: int, device: torch.device)
 
 def cargo_of(x: Rows, ids: torch.Tensor | None, weights: torch.Tensor | None, device: torch.device) -> Cargo:
     """A dispatch's rows."""
-    values, scales = x if isinstance(x, tuple) else (x, None)
+    values, scales = values_and_scales(x)
     check_rows(values, checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES, device)
     within("the number of tokens", len(values), 0, MAX_TOKENS, "send a larger batch in chunks")
     if scales is not None:
@@ -85,11 +86,32 @@ def biases_of(bias: Bias, x: torch.Tensor, tokens: int) -> tuple[torch.Tensor, .
 
 
 def check_handle(handle: object, transport: Transport) -> NormalHandle:
-    if not isinstance(handle, NormalHandle) or handle.owner is not transport.identity:
-        raise ValueError(
-            "handle is not from this buffer's dispatch, or is from before reset(): pass a new one"
-        )
+    if not isinstance(handle, NormalHandle):
+        raise ValueError(f"handle is a {type(handle).__name__}: pass what a normal-mode dispatch returned")
+    if handle.owner is not transport.identity:
+        _adopt(handle, transport)
     return handle
+
+
+def _adopt(handle: NormalHandle, transport: Transport) -> None:
+    """Megatron replaces its buffer when a layer needs a larger one, and keeps the earlier handles."""
+    if handle.owner.transport and transport.streams and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            "handle is from another buffer, and the host waits for that one, which a CUDA graph cannot "
+            "hold: use the handle here once beforehand"
+        )
+    place = handle.owner.sound_place()
+    if place is None:
+        raise ValueError("handle is from before reset(), or from a buffer that has failed: pass a new one")
+    for name, theirs, ours in zip(place._fields, place, transport.place, strict=True):
+        if theirs != ours:
+            raise ValueError(f"handle is from a buffer that differs in its {name}: pass one of this buffer's")
+    if transport.max_sms and handle.num_sms > transport.max_sms:
+        raise ValueError(
+            f"handle is from a dispatch on {handle.num_sms} SMs, but max_sms is {transport.max_sms}: "
+            "pass one of this buffer's"
+        )
+    handle.owner = transport.identity
 
 
 def wire_of(call: Call, cargo: Cargo, experts: int = 0, mask_words: int = 0) -> Wire:

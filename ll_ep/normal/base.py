@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from ..backends.base import Settings
-from ..errors import Fault
+from ..errors import Cause, Fault
 from ..permutation import Permutation
 from ..streams import StreamOrder
 from .layout import Nodes, Rings
@@ -42,6 +42,27 @@ class Routing(NamedTuple):
     grouping: Grouping | None = None
 
 
+class Place(NamedTuple):
+    """A handle holds none of its buffer's memory, so it serves any buffer that has the same of these."""
+
+    group: object
+    backend: str
+    device: torch.device
+    nodes: Nodes
+
+
+@dataclass(eq=False)
+class Origin:
+    """What a handle knows of its transport, which it may outlive."""
+
+    transport: Transport | None
+    last_place: Place | None = None
+
+    def sound_place(self) -> Place | None:
+        """None if a dispatch may have failed, which leaves its handle half written. It may wait."""
+        return self.transport.sound_place() if self.transport else self.last_place
+
+
 @dataclass(eq=False)
 class NormalHandle:
     """What a combine, or another dispatch of the same routing, needs of a dispatch.
@@ -55,7 +76,7 @@ class NormalHandle:
     num_tokens: int
     num_recv_tokens: int
     num_sms: int
-    owner: object = field(repr=False)
+    owner: Origin = field(repr=False)
     record: Any = field(repr=False)
     expert_counts: list[int] = field(default_factory=list, repr=False)
     permutation: Permutation | None = None
@@ -64,14 +85,26 @@ class NormalHandle:
 class Transport(ABC):
     name: ClassVar[str]
     nodes: Nodes
+    group: object = None
 
     def __init__(self, rank: int, settings: Settings, streams: StreamOrder | None) -> None:
         self.rank = rank
         self.settings = settings
         self.streams = streams
-        self.identity = object()  # Of its handles.
+        self.identity = Origin(self)  # Of its handles.
         self.nbytes = 0
         self.max_sms = settings.max_sms
+
+    @property
+    def place(self) -> Place:
+        return Place(self.group, self.name, self.settings.device, self.nodes)
+
+    def sound_place(self) -> Place | None:
+        self._await_handles()
+        return self.place if all(fault.cause == Cause.BAD_ID for fault in self.faults()) else None
+
+    def _await_handles(self) -> None:
+        self.wait()
 
     def expert_range(self, experts: int, rank: int) -> range:
         share, fuller_ranks = divmod(experts, self.nodes.ranks)
@@ -116,7 +149,17 @@ class Transport(ABC):
 
     def restart(self) -> None:
         """Return to the state of a new buffer. Every rank has settled."""
-        self.identity = object()  # A dispatch that failed has left its handle half written.
+        self.identity.transport = None  # A dispatch that failed has left its handle half written.
+        self.identity = Origin(self)
+
+    def retire(self) -> None:
+        """Close, and leave its handles to other buffers. It may be repeated."""
+        origin = self.identity
+        try:
+            origin.last_place = origin.sound_place()
+        finally:
+            origin.transport = None
+            self.close()
 
     @abstractmethod
     def close(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from .. import checks
 from ..nvtx import marked
 from ..permutation import Permutation
+from ..permutation.scales import rows_like
 from ..shape import MAX_EXPERTS, ceil_div, within
 from ..streams import EventHandle, EventOverlap
 from . import arguments
@@ -16,7 +17,6 @@ from .arguments import MAX_ALIGNMENT, MAX_ROWS, Bias, Rows
 from .base import Cargo, Grouping, NormalHandle, Routing, Transport
 from .config import Config, default_config
 from .core import NormalCore, Timing
-from .layout import MAX_SMS
 from .wire import Call
 
 OptionalTensor = torch.Tensor | None
@@ -24,11 +24,6 @@ OptionalTensor = torch.Tensor | None
 
 class NormalCalls(NormalCore):
     """`allocate_on_comm_stream` changes nothing: a call allocates on the stream that it runs on."""
-
-    @classmethod
-    def set_num_sms(cls, new_num_sms: int) -> None:
-        """Set the SMs of the default configs, for every buffer."""
-        cls.num_sms = within("new_num_sms", new_num_sms, 1, MAX_SMS, "pass the SMs that a call may occupy")
 
     @classmethod
     def get_dispatch_config(cls, num_ranks: int) -> Config:
@@ -101,10 +96,10 @@ class NormalCalls(NormalCore):
         rank and then token; ids, which are local or -1; weights; a list of each local expert's tokens,
         rounded up to `expert_alignment`; a handle; and an event for `async_finish`. With a `handle`, the
         four in the middle are None. With `num_worst_tokens`, there are that many rows and the list is empty.
+
+        The list sums `num_tokens_per_expert`, where an expert that a token names twice counts twice.
         """
-        is_per_token = isinstance(x, tuple) and isinstance(x[1], torch.Tensor) and x[1].dim() == 1
-        given = (x[0], x[1][:, None]) if is_per_token else x
-        sent = arguments.cargo_of(given, topk_idx, topk_weights, self.device)
+        sent = arguments.cargo_of(x, topk_idx, topk_weights, self.device)
         alignment = within(
             "expert_alignment", expert_alignment, 1, MAX_ALIGNMENT, "pass the GEMM's tile height"
         )
@@ -119,7 +114,7 @@ class NormalCalls(NormalCore):
             arguments.check_row_count(sent.values, handle.num_tokens, "as in the handle's dispatch")
             wire = arguments.wire_of(Call.DISPATCH_BY_HANDLE, sent)
             received, _, event = self._dispatch(wire, sent, handle, config, timing)
-            return _rows(received, is_per_token), None, None, None, None, event
+            return rows_like(x, *received[:2]), None, None, None, None, event
 
         if is_token_in_rank is None or num_tokens_per_expert is None:
             raise ValueError(
@@ -141,7 +136,7 @@ class NormalCalls(NormalCore):
         wire = arguments.wire_of(Call.DISPATCH, sent, experts, transport.nodes.mask_words)
         received, handle, event = self._dispatch(wire, sent, lambda: routing, config, timing, routing[:2])
         counts = [] if routing.worst_rows else _aligned(handle.expert_counts, alignment)
-        return _rows(received, is_per_token), received.ids, received.weights, counts, handle, event
+        return rows_like(x, *received[:2]), received.ids, received.weights, counts, handle, event
 
     @marked
     def combine(
@@ -187,8 +182,9 @@ class NormalCalls(NormalCore):
         """`get_dispatch_layout`, `dispatch` and `permute` in one, with no copy between the last two.
 
         Returns the rows grouped by expert and each row's weight, as `permute` does; and then the received
-        weights, the list, the handle and the event, as `dispatch` does. `num_rows` goes with
-        `num_worst_tokens`, and is by default `Permutation.worst_rows` of it.
+        weights, a list, the handle and the event, as `dispatch` does. But this list is of each expert's rows,
+        so an expert that a token names twice counts once. `num_rows` goes with `num_worst_tokens`, and is by
+        default `Permutation.worst_rows` of it.
         """
         arguments.check_ids(topk_idx, self.device)
         sent = arguments.cargo_of(x, topk_idx, topk_weights, self.device)
@@ -216,7 +212,7 @@ class NormalCalls(NormalCore):
             wire, sent, route, config, Timing(previous_event, async_finish)
         )
         counts = [] if worst else _aligned(handle.expert_counts, alignment)
-        return _rows(received, False), received.row_weights, received.weights, counts, handle, event
+        return rows_like(x, *received[:2]), received.row_weights, received.weights, counts, handle, event
 
     @marked
     def unpermute_combine(
@@ -257,12 +253,6 @@ class NormalCalls(NormalCore):
                 "pass the most tokens that can arrive"
             )
         return worst
-
-
-def _rows(cargo: Cargo, is_per_token: bool) -> Rows:
-    if cargo.scales is None:
-        return cargo.values
-    return cargo.values, cargo.scales[:, 0] if is_per_token else cargo.scales
 
 
 def _aligned(counts: list[int], alignment: int) -> list[int]:

@@ -93,9 +93,9 @@ class NormalCore(BufferCore):
         previous_event, async_finish = timing
         if previous_event is not None and not isinstance(previous_event, EventOverlap):
             raise ValueError(f"previous_event is a {type(previous_event).__name__}: pass Buffer.capture()")
-        after = previous_event.event if previous_event else None
+        after = previous_event or EventOverlap()
         with torch.no_grad():
-            if transport.streams is None or (after is None and not async_finish):
+            if transport.streams is None or (after.event is None and not async_finish):
                 return work()[0], EventOverlap()
             result, event = transport.streams.run_after(after, work, inputs)
         if async_finish:

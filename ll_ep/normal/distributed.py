@@ -16,8 +16,10 @@ from ..rendezvous import Rendezvous
 from ..streams import StreamOrder
 from .base import Cargo, Grouping, NormalHandle, Routing, Transport
 from .faults import Cause, error_for
-from .layout import Nodes, Rings
+from .layout import SIGNATURES, Nodes, Rings
 from .wire import Wire
+
+HANDLE_NUMBERS = 2**63 // SIGNATURES
 
 
 class Record(NamedTuple):
@@ -36,6 +38,7 @@ class DistributedTransport(Transport):
         self.nodes = Nodes.of([rank // size for rank in range(rendezvous.ranks)])
         self._exchange = Exchange(rendezvous, settings.device, settings.timeout_s)
         self._calls = 0
+        self._phase = Phase.DISPATCH_RECEIVE  # Of the last call.
         self._own_faults: list[Fault] = []
 
     def layout(self, ids: torch.Tensor, experts: int, num_sms: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,11 +63,11 @@ class DistributedTransport(Transport):
         self._calls += 1
         if isinstance(way, NormalHandle):
             record, handle = way.record, way
-            header = Header(Phase.DISPATCH_RECEIVE, self._calls, wire.signature, record.call)
+            header = self._header(Phase.DISPATCH_RECEIVE, wire, rings, record.call)
             arrival = self._swap(header, _pack(sent)[record.tokens], record.rows_by_rank)
             return _with_rows(_unpack(arrival.rows, sent), handle.num_recv_tokens), handle
 
-        header = Header(Phase.DISPATCH_RECEIVE, self._calls, wire.signature, 0)
+        header = self._header(Phase.DISPATCH_RECEIVE, wire, rings, 0)
         tokens, rows_by_rank = way.in_rank.T.nonzero()[:, 1], way.in_rank.sum(0).tolist()
         arrival = self._swap(header, _pack(sent)[tokens], rows_by_rank)
         shares = [self.expert_range(wire.experts, rank) for rank in range(self.nodes.ranks)]
@@ -86,7 +89,7 @@ class DistributedTransport(Transport):
         self._enter()
         self._calls += 1
         record = handle.record
-        header = Header(Phase.COMBINE_RECEIVE, self._calls, wire.signature, record.call)
+        header = self._header(Phase.COMBINE_RECEIVE, wire, rings, record.call)
         arrival = self._swap(header, _pack(sent)[: sum(record.rows_by_source)], record.rows_by_source)
         returned = _unpack(arrival.rows, sent)
 
@@ -115,7 +118,7 @@ class DistributedTransport(Transport):
         return torch.empty(0, dtype=torch.uint8, device=self.settings.device)
 
     def faults(self) -> list[Fault]:
-        return self._exchange.faults + self._own_faults
+        return [_handle_or_rings(fault, self._phase) for fault in self._exchange.faults] + self._own_faults
 
     def wait(self) -> None:
         self._exchange.wait()
@@ -135,6 +138,15 @@ class DistributedTransport(Transport):
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
             self.streams.enter()
+
+    def _await_handles(self) -> None:
+        """A dispatch returns only when its handle is whole."""
+
+    def _header(self, phase: Phase, wire: Wire, rings: Rings, dispatch: int) -> Header:
+        """This backend has no rings, but a program that passes here must also pass on the kernels."""
+        self._phase = phase
+        handle_and_rings = dispatch % HANDLE_NUMBERS * SIGNATURES + rings.signature
+        return Header(phase, self._calls, wire.signature, handle_and_rings)
 
     def _swap(self, header: Header, rows: torch.Tensor, rows_by_peer: list[int]) -> Arrival:
         arrival = self._exchange.start(header, rows, rows_by_peer).result()
@@ -166,6 +178,17 @@ class DistributedTransport(Transport):
             (received.values, received.scales), permutation, received.weights
         )
         return received._replace(values=values, scales=scales, row_weights=row_weights)
+
+
+def _handle_or_rings(fault: Fault, phase: Phase) -> Fault:
+    """Tells apart the two that share a header's last word."""
+    if fault.cause != errors.Cause.OTHER_HANDLE:
+        return fault
+    our_handle, our_rings = divmod(fault.ours, SIGNATURES)
+    their_handle, their_rings = divmod(fault.theirs, SIGNATURES)
+    if our_handle != their_handle or our_rings == their_rings:
+        return fault._replace(phase=phase, ours=our_handle, theirs=their_handle)
+    return fault._replace(cause=Cause.OTHER_RINGS, phase=phase, ours=our_rings, theirs=their_rings)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

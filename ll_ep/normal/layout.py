@@ -24,6 +24,9 @@ LEAST_NEAR_DEPTH = 2
 CHUNKS = 4
 HEADER_BYTES = 32
 SIGNAL_BYTES = 8
+# A signature has the SMs, a ring's rows and a put's rows in a field each.
+FIELD_VALUES = 1 << 14
+SIGNATURES = (MAX_SMS + 1) * FIELD_VALUES**2
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,12 @@ class Rings:
 
     @cached_property
     def signature(self) -> int:
-        return self.num_sms << 40 | self.near_depth << 20 | self.chunk_rows
+        return (self.num_sms * FIELD_VALUES + self.near_depth) * FIELD_VALUES + self.chunk_rows
 
 
 def read_rings(signature: int) -> str:
-    sms, depth, chunk_rows = signature >> 40, signature >> 20 & 0xFFFFF, signature & 0xFFFFF
+    rest, chunk_rows = divmod(signature, FIELD_VALUES)
+    sms, depth = divmod(rest, FIELD_VALUES)
     return f"{sms} SMs, {depth} rows a ring and {chunk_rows} a put"
 
 

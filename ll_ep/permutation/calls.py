@@ -11,6 +11,7 @@ from ..nvtx import marked
 from ..shape import HIDDEN_MULTIPLE, MAX_HIDDEN, within
 from .gradients import Permute, Unpermute
 from .map import Permutation, check_dtype
+from .scales import rows_like, values_and_scales
 
 Rows = TypeVar("Rows", torch.Tensor, tuple[torch.Tensor, torch.Tensor])
 
@@ -31,7 +32,7 @@ def permute(
     past the last expert's padding, which then hold anything.
     """
     _check_routing(permutation, topk_weights)
-    values, scales = x if isinstance(x, tuple) else (x, None)
+    values, scales = values_and_scales(x)
     dtypes = checks.TOKEN_ROW_TYPES if scales is None else checks.QUANTISED_TYPES
     _check_rows(values, dtypes, permutation, permutation.num_tokens, "one for each row of topk_idx")
     if scales is not None:
@@ -39,8 +40,7 @@ def permute(
         checks.check_scales(scales, permutation.num_tokens, permutation.device)
     mover = permutation._mover(num_sms)
     rows, row_scales, row_weights = Permute.apply(values, scales, topk_weights, mover, clear_unused)
-    permuted: Rows = rows if scales is None else (rows, row_scales)
-    return permuted, row_weights
+    return rows_like(x, rows, row_scales), row_weights
 
 
 @marked
