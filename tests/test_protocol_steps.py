@@ -20,8 +20,9 @@ PROGRAMS = {
 
 
 def build(source, folder):
-    flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-I", TESTS.parent / "csrc"]
-    subprocess.run(["c++", *flags, TESTS / source, "-o", folder / "program"], check=True)
+    flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-Wno-unknown-pragmas"]
+    includes = ["-I", TESTS / "checker", "-I", TESTS.parent / "csrc"]
+    subprocess.run(["c++", *flags, *includes, TESTS / source, "-o", folder / "program"], check=True)
     return folder / "program"
 
 
@@ -39,7 +40,7 @@ def test_each_step_alone(tmp_path):
 @pytest.mark.parametrize("nodes", ["aa", "ab", "aaa", "aab", "abc"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_no_interleaving_goes_wrong(explore, name, nodes):
-    assert explore(PROGRAMS[name], nodes).startswith("safe in")
+    assert explore("low-latency", PROGRAMS[name], nodes).startswith("safe in")
 
 
 OVERWRITTEN, STALE = "an unread payload was overwritten", "a stale payload was read"
@@ -63,4 +64,34 @@ REUSED = "a source was reused while in flight"
     ],
 )
 def test_the_checker_finds_a_seeded_fault(explore, fault, nodes, violations):
-    assert explore(PROGRAMS["two dispatches, never combined"], nodes, fault).strip() in violations
+    program = PROGRAMS["two dispatches, never combined"]
+    assert explore("low-latency", program, nodes, fault).strip() in violations
+
+
+# Three numbers per call, as in checker/rings.h. The long ones go round each ring three times or more.
+ONE_WAY, BOTH_WAYS = "25 0 2  0 13 1  13 0 1  25 0 2", "6 5 1  0 0 2  5 1 1"
+
+
+@pytest.mark.parametrize(
+    ("program", "nodes"),
+    [
+        *((ONE_WAY, nodes) for nodes in ("aa", "ab")),
+        *((BOTH_WAYS, nodes) for nodes in ("aa", "ab", "aaa", "abc")),
+    ],
+)
+def test_no_interleaving_of_the_rings_goes_wrong(explore, program, nodes):
+    assert explore("rings", program, nodes).startswith("safe in")
+
+
+@pytest.mark.parametrize(
+    ("fault", "nodes", "violations"),
+    [
+        *(("no-credit", nodes, [OVERWRITTEN, REUSED]) for nodes in ("aa", "ab")),
+        *(("flag-before-payload", nodes, [STALE]) for nodes in ("aa", "ab")),
+        *(("no-meeting", nodes, [OVERWRITTEN]) for nodes in ("aa", "ab")),
+        *(("no-epoch", nodes, [STALE]) for nodes in ("aa", "ab")),
+        ("repeated-credits", "ab", ["deadlock"]),
+    ],
+)
+def test_the_checker_finds_a_seeded_fault_in_the_rings(explore, fault, nodes, violations):
+    assert explore("rings", "13 0 1  13 0 2", nodes, fault).strip() in violations
