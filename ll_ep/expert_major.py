@@ -58,7 +58,7 @@ class ExpertMajorCalls(LowLatencyCalls):
         )
         checks.check_finish(async_finish, return_recv_hook)
         self._dispatches.free_next_slot()
-        values, scales, counts = plan.new_outputs()
+        values, scales, counts = plan.new_outputs(backend.empty)
 
         def run() -> Handle:
             routing, receive = backend.dispatch(
@@ -141,7 +141,7 @@ class ExpertMajorCalls(LowLatencyCalls):
         if num_sms is not None:
             num_sms = within("num_sms", num_sms, 1, MAX_COUNT, "or leave it out")
         self._free_combine_slot(handle)
-        sums = torch.empty(out_size, dtype=torch.bfloat16, device=device) if out is None else out
+        sums = backend.empty(out_size, (out_size[1], 1), torch.bfloat16) if out is None else out
 
         def run() -> Flight | None:
             receive = backend.combine(

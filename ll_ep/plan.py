@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from .layout import TILE_ROWS, BufferLayout, ScalesLayout
 from .shape import Format, Shape, ceil_div
+
+Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 class TensorLayout(NamedTuple):
@@ -54,10 +57,7 @@ class Plan:
         self.rows_size = (self.local_experts, shape.expert_rows, shape.hidden)
         self._values, self._scales = output_layouts(shape, self.local_experts)
 
-    def new_outputs(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+    def new_outputs(self, empty: Allocate) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
         """Room for an expert-major dispatch's values, scales and counts."""
-        scales = None if self._scales is None else self._new(*self._scales)
-        return self._new(*self._values), scales, self._new((self.local_experts,), (1,), torch.int32)
-
-    def _new(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(size, strides, dtype=dtype, device=self.device)
+        scales = None if self._scales is None else empty(*self._scales)
+        return empty(*self._values), scales, empty((self.local_experts,), (1,), torch.int32)

@@ -53,7 +53,7 @@ class TokenMajorCalls(LowLatencyCalls):
         self._dispatches.free_next_slot()
 
         sent = Tokens(values, scales, topk_idx, topk_weights)
-        received = sent.with_rows(plan.shape.expert_rows)
+        received = sent.with_rows(plan.shape.expert_rows, backend.empty)
         routing, receive = backend.dispatch_tokens(plan, sent, received, *stats)
         handle = TokenHandle(plan, tokens, routing, self._dispatches.start(receive, return_recv_hook))
         rows = received.values if received.scales is None else (received.values, received.scales)
@@ -86,6 +86,6 @@ class TokenMajorCalls(LowLatencyCalls):
         plan = self._plan(shape.cap, shape.hidden, shape.experts, shape.topk, TOKEN_FORMATS[x.dtype])
         waited = self._combine_stats(combine_wait_recv_cost_stats)
         self._free_combine_slot(handle)
-        sums = x.new_empty(out_size) if out is None else out
+        sums = backend.empty(out_size, (shape.hidden, 1), x.dtype) if out is None else out
         receive = backend.combine(plan, handle.routing, x[None], None, sums, waited)
         return sums, self._hook(self._combines.start(receive, return_recv_hook))

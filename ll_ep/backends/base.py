@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 
 from ..errors import Fault
-from ..plan import Plan
+from ..plan import Allocate, Plan
 from ..shape import MAX_RANKS, within
 from ..signals import Signals
 from ..streams import StreamOrder
@@ -95,11 +95,12 @@ class Tokens(NamedTuple):
     ids: torch.Tensor
     weights: torch.Tensor
 
-    def with_rows(self, rows: int) -> Tokens:
+    def with_rows(self, rows: int, empty: Allocate) -> Tokens:
         """Room for `rows` of the same."""
 
         def room(like: torch.Tensor) -> torch.Tensor:
-            return like.new_empty((rows, like.shape[1]))
+            width = like.shape[1]
+            return empty((rows, width), (width, 1), like.dtype)
 
         scales = None if self.scales is None else room(self.scales)
         return Tokens(room(self.values), scales, room(self.ids), room(self.weights))
@@ -123,6 +124,9 @@ class Backend(ABC):
         self.settings = settings
         self.streams = StreamOrder(settings.device) if settings.device.type == "cuda" else None
         self.nbytes = 0
+
+    def empty(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(size, strides, dtype=dtype, device=self.settings.device)
 
     @abstractmethod
     def dispatch(

@@ -11,7 +11,7 @@ from .. import _kernels
 from ..checks import has_vector_rows
 from ..errors import Cause, Fault
 from ..layout import KINDS, VECTOR_BYTES, BufferLayout, HandleLayout, ScalesLayout, Stages, WireLayout, align
-from ..plan import Plan
+from ..plan import Allocate, Plan
 from ..rendezvous import Rendezvous
 from ..shape import Format
 from ..signals import DEFAULT_SMS, MAX_COUNT, Signals
@@ -25,6 +25,9 @@ logger = logging.getLogger("ll_ep")
 MAX_TIMEOUT_NS = 2**63
 NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
 NETWORK_KERNELS = ["ll_ep_network_gate", "ll_ep_ship_dispatch", "ll_ep_ship_combine"]
+
+# What Inductor's code allocates with. It skips torch's dispatcher, which is most of an allocation's time.
+_empty_on_current_device: Allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @dataclass(slots=True)
@@ -52,7 +55,7 @@ class CudaBackend(Backend):
 
     def __init__(self, rendezvous: Rendezvous, settings: Settings) -> None:
         super().__init__(rendezvous.rank, settings)
-        self._device = settings.device
+        self._device, self._index = settings.device, settings.device.index
         self._plans: dict[Plan, tuple[_kernels.Plan, HandleLayout]] = {}
         self._faults: list[Fault] = []
         self._logged: set[Fault] = set()
@@ -93,6 +96,11 @@ class CudaBackend(Backend):
             endpoint.connect(layout, Stages.of(layout, len(self.far_peers)), *kernels)
         return endpoint
 
+    def empty(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if torch._C._cuda_getDevice() != self._index:
+            return super().empty(size, strides, dtype)
+        return _empty_on_current_device(size, strides, dtype)
+
     def dispatch(
         self,
         plan: Plan,
@@ -109,7 +117,7 @@ class CudaBackend(Backend):
         stream = self.streams.enter()
         x, (token_stride, _) = _vector_rows(x)
         ids, tokens = ids.contiguous(), x.shape[0]
-        memory = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
+        memory = self.empty((layout.nbytes,), (1,), torch.uint8)
         handle = memory.data_ptr()
         kernels.dispatch_send(
             stream,
@@ -149,7 +157,7 @@ class CudaBackend(Backend):
     ) -> tuple[CudaRouting, Receive]:
         kernels, layout = self._plans.get(plan) or self._prepare(plan)
         stream, tokens = self.streams.enter(), sent.values.shape[0]
-        memory = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
+        memory = self.empty((layout.nbytes,), (1,), torch.uint8)
         scales = None if sent.scales is None else _dense(sent.scales)
         dense = Tokens(_dense(sent.values), scales, sent.ids.contiguous(), sent.weights.contiguous())
         kernels.token_send(
@@ -192,7 +200,7 @@ class CudaBackend(Backend):
         if stream != routing.stream:
             self.streams.protect(routing.memory)
         x, (expert_stride, row_stride, _) = _vector_rows(x)
-        epoch = torch.empty(1, dtype=torch.int64, device=self._device)
+        epoch = self.empty((1,), (1,), torch.int64)
         handle = routing.memory.data_ptr()
         far_rows = None
         if self.far_peers and plan.shape.format in (Format.COMBINE_FP8, Format.COMBINE_LOGFMT):
