@@ -36,10 +36,11 @@ memcheck: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(PYTHON) -m ll_ep bench --experts 32 $(ARGS)
+	$(PYTHON) -m benchmarks.phases
 	$(PYTHON) -m benchmarks.overlap
 	$(PYTHON) -m benchmarks.statistics_cost
 	$(PYTHON) -m benchmarks.permute
-	$(PYTHON) benchmarks/normal.py
+	$(PYTHON) -m benchmarks.normal
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .

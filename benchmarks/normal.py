@@ -1,6 +1,6 @@
 """Times normal mode against a plain copy kernel that has the same SMs and makes the same hops.
 
-    python benchmarks/normal.py
+    python -m benchmarks.normal
 
 Ranks are streams of one GPU, so this shows what a number of SMs can move, and nothing of a link. A row
 takes two hops, into a ring and out of it. The copy kernel moves as many rows through as large a ring, but
@@ -13,9 +13,7 @@ import argparse
 import ctypes
 import os
 import statistics
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -23,6 +21,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 import ll_ep
+
+from .ranks import local_buffers
 
 CALLS_PER_GRAPH = 4
 SAMPLES = 7
@@ -67,26 +67,6 @@ def copy(source: torch.Tensor, target: torch.Tensor, nbytes: int, sms: int) -> N
     arguments = ((*numbers, nbytes // COPY_RUN_BYTES), (ctypes.c_long,) * 5)
     stream = torch.cuda.current_stream().cuda_stream
     checked(driver.cuLaunchKernel(copy_kernel(), sms, 1, 1, COPY_THREADS, 1, 1, 0, stream, arguments, 0))
-
-
-class Threads:
-    """One thread's place in a communicator among threads."""
-
-    def __init__(self, rank: int, values: list[Any], barrier: threading.Barrier) -> None:
-        self.rank, self.values, self.barrier = rank, values, barrier
-
-    def Get_rank(self) -> int:
-        return self.rank
-
-    def Get_size(self) -> int:
-        return len(self.values)
-
-    def allgather(self, value: Any) -> list[Any]:
-        self.values[self.rank] = value
-        self.barrier.wait()
-        gathered = list(self.values)
-        self.barrier.wait()
-        return gathered
 
 
 class Rank:
@@ -181,10 +161,9 @@ def microseconds(ranks: list[Rank], call: Callable[[Rank], object]) -> float:
 
 
 def measure(count: int, config: ll_ep.Config, options: argparse.Namespace) -> str:
-    hidden, values, barrier = options.hidden, [None] * count, threading.Barrier(count)
-    make = partial(ll_ep.Buffer, None, config.get_nvl_buffer_size_hint(2 * hidden, count), timeout_s=3)
-    with ThreadPoolExecutor(count) as threads:
-        buffers = list(threads.map(lambda rank: make(comm=Threads(rank, values, barrier)), range(count)))
+    hidden = options.hidden
+    nbytes = config.get_nvl_buffer_size_hint(2 * hidden, count)
+    buffers = local_buffers(count, partial(ll_ep.Buffer, num_nvl_bytes=nbytes, timeout_s=3))
     ranks = [Rank(buffer, config, options) for buffer in buffers]
     copy_kernel()
     microseconds(ranks, Rank.prepare)

@@ -9,12 +9,12 @@ only waits stands for attention, so that they do not compete for SMs.
 from __future__ import annotations
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import torch.distributed as dist
 
 from examples.two_micro_batches import Decoder, make_buffer
+
+from .ranks import local_buffers
 
 DELAY_US, HALF_ATTENTION_US, HEAD_START_US = 50, 80, 2000
 SAMPLES = 31
@@ -40,12 +40,8 @@ def measure_cycles_per_us() -> float:
 class Pair:
     def __init__(self) -> None:
         self.cycles_per_us = measure_cycles_per_us()
-        store = dist.HashStore()
-        with ThreadPoolExecutor(2) as threads:
-            buffers = threads.map(
-                lambda rank: make_buffer(dist.ProcessGroup(store, rank, 2), SMS_PER_RANK), (0, 1)
-            )
-            self.decoders = [Decoder(buffer, self.attention) for buffer in buffers]
+        buffers = local_buffers(2, lambda group: make_buffer(group, SMS_PER_RANK))
+        self.decoders = [Decoder(buffer, self.attention) for buffer in buffers]
         self.streams = [torch.cuda.Stream() for _ in self.decoders]
 
     def pause(self, us: float) -> None:

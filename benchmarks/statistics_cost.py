@@ -12,12 +12,13 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
-import torch.distributed as dist
 
 from ll_ep import Buffer, Statistics
+
+from .ranks import local_buffers
 
 HIDDEN, TOPK, LOCAL_EXPERTS, CAP = 7168, 8, 32, 128
 TRIPS_PER_GRAPH = 32
@@ -32,14 +33,9 @@ class Ranks:
         sms = torch.cuda.get_device_properties().multi_processor_count
         # Streams that share a GPU must all fit on it, each with the kernel that is starting next.
         max_sms = None if ranks == 1 else sms // (2 * ranks)
-        store = dist.HashStore()
-
-        def make(rank: int) -> Buffer:
-            group = dist.ProcessGroup(store, rank, ranks)
-            return Buffer(group, 0, nbytes, low_latency_mode=True, max_sms=max_sms, timeout_s=3)
-
-        with ThreadPoolExecutor(ranks) as threads:
-            self.buffers = list(threads.map(make, range(ranks)))
+        self.buffers = local_buffers(
+            ranks, partial(Buffer, num_rdma_bytes=nbytes, low_latency_mode=True, max_sms=max_sms, timeout_s=3)
+        )
         self.streams = [torch.cuda.Stream() for _ in self.buffers]
 
     def start_counting(self) -> list[Statistics]:

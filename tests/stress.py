@@ -29,7 +29,7 @@ MAX_DELAY_CYCLES = 60_000
 class Bank:
     """Tokens of one shape, with what the reference makes of each."""
 
-    def __init__(self, hidden, experts, topk, name):
+    def __init__(self, ranks, hidden, experts, topk, name):
         self.experts, self.options = experts, FORMATS[name]
         x = torch.randn(BANK_ROWS, hidden, device="cuda").bfloat16()
         ids = torch.randint(-1, experts, (BANK_ROWS, topk), device="cuda")
@@ -40,6 +40,10 @@ class Bank:
         self.received = [as_bits(part.cuda()) for part in (values, scales) if part is not None]
         self.sums = reference.combine(run_expert(values[:, None], ids[..., None]), ids, weights, experts)
         self.chooses = (ids[None] == torch.arange(experts, device="cuda")[:, None, None]).any(2)
+        homes = [rank for rank in range(ranks) for _ in reference.experts_of(rank, ranks, experts)]
+        self.homes = torch.tensor([*homes, -1], device="cuda")[ids]
+        reached = sum((self.homes == rank).any(1, keepdim=True) for rank in range(ranks))
+        self.token_sums = (x.float() * reached).bfloat16()
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Script:
     bank: Bank
     tokens: list
     present: torch.Tensor
+    is_token_major: bool
 
 
 class StreamRank:
@@ -61,10 +66,31 @@ class StreamRank:
 
     def trip(self, script):
         """Yields wherever another trip may come in between."""
-        buffer, bank = self.buffer, script.bank
         drawn = self.draws.index_select(0, self.trips % DRAWS)[0]
         self.trips += 1
-        mine = drawn[buffer.rank * CAP :][: script.tokens[buffer.rank]]
+        mine = drawn[self.buffer.rank * CAP :][: script.tokens[self.buffer.rank]]
+        yield from (self.token_major if script.is_token_major else self.expert_major)(script, drawn, mine)
+
+    def token_major(self, script, drawn, mine):
+        buffer, bank = self.buffer, script.bank
+        rows, ids, weights, handle, hook = buffer.dispatch_tokens(
+            bank.x[mine], bank.ids[mine], bank.weights[mine], CAP, bank.experts, return_recv_hook=True
+        )
+        yield
+        hook()
+        yield
+        out, hook = buffer.combine_tokens(rows, handle, return_recv_hook=True)
+        yield
+        hook()
+        yield
+        is_local = (bank.homes[drawn] == buffer.rank) & script.present[:, None]
+        self.wrong |= (ids != torch.where(is_local, bank.ids[drawn], -1)).any()
+        self.wrong |= (weights != bank.weights[drawn] * is_local).any()
+        self.wrong |= ((rows != bank.x[drawn]).any(1) & is_local.any(1)).any()
+        self.wrong |= (out != bank.token_sums[mine]).any()
+
+    def expert_major(self, script, drawn, mine):
+        buffer, bank = self.buffer, script.bank
         ids = bank.ids[mine]
         received, counts, handle, _, hook = buffer.low_latency_dispatch(
             bank.x[mine], ids, CAP, bank.experts, **bank.options, return_recv_hook=True
@@ -105,7 +131,8 @@ def write_scripts(banks, ranks, count, choose):
             choose.choice([0, CAP, choose.randint(1, CAP), choose.randint(1, CAP)]) for _ in range(ranks)
         ]
         present = (torch.arange(CAP) < torch.tensor(tokens)[:, None]).flatten()
-        scripts.append(Script(choose.choice(banks), tokens, present.pin_memory().cuda(non_blocking=True)))
+        present = present.pin_memory().cuda(non_blocking=True)
+        scripts.append(Script(choose.choice(banks), tokens, present, choose.random() < 0.3))
     order, steps_left = [], dict.fromkeys(range(count), 5)
     while steps_left:
         order.append(index := choose.choice(list(steps_left)[:2]))
@@ -139,7 +166,7 @@ def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False):
     """Returns how many trips each rank made, and whether any saw a wrong value."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
-    banks = [Bank(*shape) for shape in SHAPES]
+    banks = [Bank(rank_count, *shape) for shape in SHAPES]
     nbytes = max(ll_ep.Buffer.get_low_latency_rdma_size_hint(CAP, h, rank_count, e) for h, e, _, _ in SHAPES)
     # Every rank's waiting kernel, and the one that starts behind it, must fit on the GPU at once.
     max_sms = torch.cuda.get_device_properties(0).multi_processor_count // (2 * rank_count)
