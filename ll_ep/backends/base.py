@@ -20,6 +20,7 @@ from ..streams import StreamOrder
 Receive = Callable[[], None]
 
 BACKEND_NAMES = ("cuda", "torch")
+MAX_TIMEOUT_NS = 2**63
 MIN_SMS = 2  # dispatch_send has one block for the routing, and the others for the tokens.
 
 
@@ -48,6 +49,15 @@ class Settings:
     max_sms: int | None
     shrink: bool = False
     links: Links = Links()
+
+    @property
+    def timeout_ns(self) -> int:
+        return min(int(self.timeout_s * 1e9), MAX_TIMEOUT_NS)
+
+    @property
+    def usable_sms(self) -> int:
+        sms: int = torch.cuda.get_device_properties(self.device).multi_processor_count
+        return min(self.max_sms or sms, sms)
 
     @staticmethod
     def checked(

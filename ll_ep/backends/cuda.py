@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import _kernels
+from ..addresses import address_of, densified, is_dense
 from ..checks import has_vector_rows
 from ..errors import Cause, Fault
 from ..layout import KINDS, VECTOR_BYTES, BufferLayout, HandleLayout, ScalesLayout, Stages, WireLayout, align
@@ -22,7 +23,6 @@ from .memory import open_memory
 logger = logging.getLogger("ll_ep")
 
 
-MAX_TIMEOUT_NS = 2**63
 NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
 NETWORK_KERNELS = ["ll_ep_network_gate", "ll_ep_ship_dispatch", "ll_ep_ship_combine"]
 
@@ -85,11 +85,14 @@ class CudaBackend(Backend):
 
     def _open_endpoint(self) -> _kernels.Endpoint:
         memory, layout = self._memory, self._layout
-        sms = torch.cuda.get_device_properties(self._device).multi_processor_count
-        max_sms = min(self.settings.max_sms or sms, sms)
-        timeout_ns = min(int(self.settings.timeout_s * 1e9), MAX_TIMEOUT_NS)
         endpoint = _kernels.Endpoint(
-            layout, self.rank, memory.local, memory.host, self._device.index, max_sms, timeout_ns
+            layout,
+            self.rank,
+            memory.local,
+            memory.host,
+            self._index,
+            self.settings.usable_sms,
+            self.settings.timeout_ns,
         )
         if memory.network is not None and self.far_peers:
             kernels = memory.network.load(NETWORK_SOURCE, NETWORK_KERNELS)
@@ -127,7 +130,7 @@ class CudaBackend(Backend):
             token_stride,
             ids.data_ptr(),
             ids.dtype is torch.int64,
-            _address(global_scale),
+            address_of(global_scale),
         )
 
         def receive() -> None:
@@ -139,7 +142,7 @@ class CudaBackend(Backend):
                 handle,
                 tokens,
                 values.data_ptr(),
-                _address(scales),
+                address_of(scales),
                 counts.data_ptr(),
                 *_counters(cumulative_counts),
                 *_counters(waited_ns),
@@ -158,8 +161,8 @@ class CudaBackend(Backend):
         kernels, layout = self._plans.get(plan) or self._prepare(plan)
         stream, tokens = self.streams.enter(), sent.values.shape[0]
         memory = self.empty((layout.nbytes,), (1,), torch.uint8)
-        scales = None if sent.scales is None else _dense(sent.scales)
-        dense = Tokens(_dense(sent.values), scales, sent.ids.contiguous(), sent.weights.contiguous())
+        values, scales = densified(sent.values, VECTOR_BYTES), densified(sent.scales, VECTOR_BYTES)
+        dense = Tokens(values, scales, sent.ids.contiguous(), sent.weights.contiguous())
         kernels.token_send(
             stream,
             memory.data_ptr(),
@@ -213,7 +216,7 @@ class CudaBackend(Backend):
             x.data_ptr(),
             expert_stride,
             row_stride,
-            _address(far_rows),
+            address_of(far_rows),
             sms or (MAX_COUNT if signals is None else DEFAULT_SMS),
             *((0, 0, 1, 0) if signals is None else (signals.counters.data_ptr(), *signals[1:])),
         )
@@ -223,16 +226,16 @@ class CudaBackend(Backend):
             if hook_stream != stream:
                 self.streams.protect(routing.memory, epoch, out, *(choices or ()))
             ids, weights = (choices[0].contiguous(), choices[1].contiguous()) if choices else (None, None)
-            in_place = _is_dense(out)
+            in_place = is_dense(out, VECTOR_BYTES)
             sums = out if in_place else out.new_empty(out.shape)
             kernels.combine_recv(
                 hook_stream,
                 handle,
                 routing.tokens,
                 epoch.data_ptr(),
-                _address(ids),
+                address_of(ids),
                 ids is not None and ids.dtype is torch.int64,
-                _address(weights),
+                address_of(weights),
                 sums.data_ptr(),
                 *_counters(waited_ns),
             )
@@ -319,21 +322,9 @@ def _vector_rows(rows: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     return rows, rows.stride()
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _token_arguments(tokens: Tokens) -> tuple[int, int, int, bool, int]:
     values, scales, ids, weights = tokens
-    return values.data_ptr(), _address(scales), ids.data_ptr(), ids.dtype is torch.int64, weights.data_ptr()
+    return values.data_ptr(), address_of(scales), ids.data_ptr(), ids.dtype is torch.int64, weights.data_ptr()
 
 
 def _counters(tensor: torch.Tensor | None) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from cuda.bindings import driver
 from torch.nn.functional import pad
 
 from .. import _normal_kernels as kernels
+from ..addresses import WORD_BYTES, address_of, densified, strided
 from ..backends.base import Settings
 from ..backends.driver import call as call_driver
 from ..backends.memory import open_memory
@@ -23,9 +24,8 @@ from ..streams import StreamOrder
 from .base import Cargo, NormalHandle, Routing, Transport
 from .faults import error_for
 from .layout import CHANNELS_PER_SM, Nodes, Rings
-from .wire import LINE_BYTES, WORD_BYTES, Wire
+from .wire import LINE_BYTES, Wire
 
-MAX_TIMEOUT_NS = 2**63
 NETWORK_SOURCE = "normal/kernels.nvshmem.cu"
 NETWORK_KERNELS = ["meet_across_nodes", "dispatch_across_nodes", "combine_across_nodes"]
 EPOCH_WORDS = 2
@@ -51,7 +51,7 @@ class CudaTransport(Transport):
         self, rendezvous: Rendezvous, settings: Settings, streams: StreamOrder, far_bytes: int
     ) -> None:
         super().__init__(rendezvous.rank, settings, streams)
-        self._device = device = settings.device
+        self._device = settings.device
         self._far_offset = far_offset = align(settings.nbytes, LINE_BYTES)
         self._region = region = open_memory(
             rendezvous,
@@ -63,8 +63,7 @@ class CudaTransport(Transport):
         self.nodes = nodes = Nodes.of(region.nodes)
         self.nbytes = region.nbytes
         self._used_bytes = far_offset + (far_bytes if nodes.count > 1 else 0)
-        sms = torch.cuda.get_device_properties(device).multi_processor_count
-        self.max_sms = min(settings.max_sms or sms, sms)
+        self.max_sms = settings.usable_sms
         try:
             self._endpoint = rendezvous.together(self._open_endpoint)
         except BaseException:
@@ -92,7 +91,7 @@ class CudaTransport(Transport):
             self._device.index,
             CHANNELS_PER_SM,
             shared_bytes,
-            min(int(self.settings.timeout_s * 1e9), MAX_TIMEOUT_NS),
+            self.settings.timeout_ns,
             network.pes if network else [],
             network.load(NETWORK_SOURCE, NETWORK_KERNELS, shared_bytes) if network else [],
         )
@@ -112,9 +111,9 @@ class CudaTransport(Transport):
         call = self._endpoint.call(self.streams.enter(), wire, rings)
         tokens = len(sent.values)
         sides = torch.empty(tokens, wire.side_bytes, dtype=torch.uint8, device=self._device)
-        dense = Cargo(_vector_rows(sent.values), *map(_dense, sent[1:4]))
-        call.set_inputs(_strided(dense.values), _strided(sides), _address(dense.weights))
-        call.set_choices(_address(dense.scales), _ids(dense.ids))
+        dense = Cargo(_vector_rows(sent.values), *map(densified, sent[1:4]))
+        call.set_inputs(strided(dense.values), strided(sides), address_of(dense.weights))
+        call.set_choices(address_of(dense.scales), _ids(dense.ids))
         if isinstance(way, NormalHandle):
             handle = way
             self._use(call, handle)
@@ -128,7 +127,7 @@ class CudaTransport(Transport):
         rows = handle.num_recv_tokens
         ids = None if sent.ids is None else sent.ids.new_empty(rows, wire.topk)
         weights = None if sent.weights is None else sent.weights.new_empty(rows, wire.topk)
-        call.pack(rows, _ids(ids), _address(weights))
+        call.pack(rows, _ids(ids), address_of(weights))
         value_rows = rows if grouped is None else grouped.num_rows
         room = torch.zeros if zeroed and handle.record.has_spare_rows and grouped is None else torch.empty
         values = room(
@@ -140,7 +139,7 @@ class CudaTransport(Transport):
             grouped._mover(rings.num_sms).clear_padding(
                 RowArrays(values, scales, row_weights), clear_unused=True
             )
-        call.dispatch(_strided(values), _address(scales), _address(row_weights))
+        call.dispatch(strided(values), address_of(scales), address_of(row_weights))
         return Cargo(values[:, : wire.hidden].contiguous(), scales, ids, weights, row_weights), handle
 
     def combine(
@@ -150,7 +149,7 @@ class CudaTransport(Transport):
         self._use(call, handle)
         values, side_words = _vector_rows(sent.values), wire.side_bytes // WORD_BYTES
         sides = None if sent.weights is None else _vector_rows(pad(sent.weights, (0, side_words - wire.topk)))
-        call.set_inputs(_strided(values), _strided(sides), 0)
+        call.set_inputs(strided(values), strided(sides), 0)
         side_sums = None if sides is None else sides.new_empty(handle.num_tokens, side_words)
         sums = self._sum(call, wire, handle, biases, side_sums)
         return Cargo(sums, weights=None if side_sums is None else side_sums[:, : wire.topk].contiguous())
@@ -162,8 +161,8 @@ class CudaTransport(Transport):
         call = self._endpoint.call(self.streams.enter(), wire, rings)
         self._use(call, handle)
         self.streams.protect(handle.permutation.rows)
-        values, weights = _vector_rows(sent.values), _dense(sent.weights)
-        call.set_inputs(_strided(values), _strided(None), _address(weights))
+        values, weights = _vector_rows(sent.values), densified(sent.weights)
+        call.set_inputs(strided(values), strided(None), address_of(weights))
         call.set_expert_rows(handle.permutation.rows.data_ptr(), handle.permutation.topk)
         return Cargo(self._sum(call, wire, handle, biases, None))
 
@@ -194,7 +193,7 @@ class CudaTransport(Transport):
     def _use(self, call: kernels.Call, handle: NormalHandle) -> None:
         record: Record = handle.record
         self.streams.protect(record.words, record.forwarded_masks)
-        call.set_handle(handle.num_tokens, *record.places, _address(record.forwarded_masks))
+        call.set_handle(handle.num_tokens, *record.places, address_of(record.forwarded_masks))
 
     def _new_handle(
         self, call: kernels.Call, wire: Wire, rings: Rings, sent: Cargo, way: Routing
@@ -276,16 +275,14 @@ class CudaTransport(Transport):
         sums = torch.empty(handle.num_tokens, wire.hidden, dtype=wire.dtype, device=self._device)
         addends = [_vector_rows(bias) for bias in biases]
         call.meet()
-        call.combine(
-            _strided(sums), _strided(side_sums), [*map(_strided, addends)], wire.dtype is torch.float16
-        )
+        call.combine(strided(sums), strided(side_sums), [*map(strided, addends)], wire.dtype is torch.float16)
         return sums
 
 
 def _vector_rows(rows: torch.Tensor) -> torch.Tensor:
     """`rows`, copied only if they are not dense runs of whole, aligned vectors."""
     row_bytes = rows.shape[1] * rows.itemsize
-    address, stride = _strided(rows)
+    address, stride = strided(rows)
     if rows.stride(1) == 1 and (address | stride | row_bytes) % VECTOR_BYTES == 0:
         return rows
     copy = rows.new_empty(len(rows), align(row_bytes, VECTOR_BYTES) // rows.itemsize)
@@ -293,19 +290,5 @@ def _vector_rows(rows: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _dense(words: torch.Tensor | None) -> torch.Tensor | None:
-    if words is None or (words.is_contiguous() and words.data_ptr() % WORD_BYTES == 0):
-        return words
-    return words.clone(memory_format=torch.contiguous_format)
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _strided(rows: torch.Tensor | None) -> tuple[int, int]:
-    return (0, 0) if rows is None else (rows.data_ptr(), rows.stride(0) * rows.itemsize)
-
-
 def _ids(ids: torch.Tensor | None) -> tuple[int, bool]:
-    return _address(ids), ids is not None and ids.dtype is torch.int64
+    return address_of(ids), ids is not None and ids.dtype is torch.int64

@@ -7,9 +7,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from ..addresses import WORD_BYTES
 from ..layout import align
 from ..shape import MAX_EXPERTS, ceil_div
-from .wire import LINE_BYTES, WORD_BYTES
+from .wire import LINE_BYTES
 
 if TYPE_CHECKING:
     from .config import Config

@@ -9,11 +9,11 @@ from functools import cached_property
 import torch
 
 from .. import checks
+from ..addresses import WORD_BYTES
 from ..layout import VECTOR_BYTES, align
 from ..shape import HIDDEN_MULTIPLE
 
 LINE_BYTES = 128
-WORD_BYTES = 4
 ABSENT = -1
 VALUE_TYPES = (*checks.TOKEN_ROW_TYPES, *checks.QUANTISED_TYPES)
 

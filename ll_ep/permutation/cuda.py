@@ -7,11 +7,11 @@ from functools import cache
 import torch
 
 from .. import _permute_kernels as kernels
+from ..addresses import WORD_BYTES, address_of, densified, strided
 from ..layout import VECTOR_BYTES
 from .base import Mover, RowArrays
 
 ELEMENTS = {torch.bfloat16: 0, torch.float16: 1}
-WORD_BYTES = 4
 
 
 class CudaMover(Mover):
@@ -25,8 +25,12 @@ class CudaMover(Mover):
 
     def scatter(self, tokens: RowArrays, clear_unused: bool) -> RowArrays:
         out = tokens.with_rows(self.map.num_rows)
-        values, scales, weights = _vector_rows(tokens.values), _dense(tokens.scales), _dense(tokens.weights)
-        sources = _strided(values), _address(scales), _address(weights)
+        values, scales, weights = (
+            _vector_rows(tokens.values),
+            densified(tokens.scales),
+            densified(tokens.weights),
+        )
+        sources = strided(values), address_of(scales), address_of(weights)
         kernels.scatter(self._where(), self.map, *sources, _arrays(out), clear_unused)
         return out
 
@@ -39,7 +43,7 @@ class CudaMover(Mover):
         kernels.weighted_scatter(
             self._where(),
             self.map,
-            _strided(tokens),
+            strided(tokens),
             weights.data_ptr(),
             _arrays(out),
             ELEMENTS[tokens.dtype],
@@ -48,16 +52,16 @@ class CudaMover(Mover):
 
     def gather(self, rows: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         out = rows.new_empty(self.map.num_tokens, rows.shape[1])
-        rows, weights = _vector_rows(rows), _dense(weights)
+        rows, weights = _vector_rows(rows), densified(weights)
         kernels.gather(
-            self._where(), self.map, _strided(rows), _address(weights), out.data_ptr(), *_kind(rows)
+            self._where(), self.map, strided(rows), address_of(weights), out.data_ptr(), *_kind(rows)
         )
         return out
 
     def dots(self, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         out = torch.empty_like(self.map.rows, dtype=torch.float32)
         tokens, rows = _vector_rows(tokens), _vector_rows(rows)
-        kernels.dots(self._where(), self.map, _strided(tokens), _strided(rows), out.data_ptr(), *_kind(rows))
+        kernels.dots(self._where(), self.map, strided(tokens), strided(rows), out.data_ptr(), *_kind(rows))
         return out
 
     def _where(self) -> tuple[int, int, int]:
@@ -78,24 +82,10 @@ def _row_bytes(rows: torch.Tensor) -> int:
 def _vector_rows(rows: torch.Tensor) -> torch.Tensor:
     """`rows`, copied only if they are not dense runs of the widest vector that divides them."""
     vector_bytes = VECTOR_BYTES // 2 if _row_bytes(rows) % VECTOR_BYTES else VECTOR_BYTES
-    address, stride = _strided(rows)
+    address, stride = strided(rows)
     if rows.stride(1) != 1 or (address | stride) % vector_bytes:
         return rows.clone(memory_format=torch.contiguous_format)
     return rows
-
-
-def _dense(words: torch.Tensor | None) -> torch.Tensor | None:
-    if words is None or (words.is_contiguous() and words.data_ptr() % WORD_BYTES == 0):
-        return words
-    return words.clone(memory_format=torch.contiguous_format)
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _strided(rows: torch.Tensor) -> tuple[int, int]:
-    return rows.data_ptr(), rows.stride(0) * rows.itemsize
 
 
 def _kind(rows: torch.Tensor) -> tuple[int, int]:
@@ -105,4 +95,4 @@ def _kind(rows: torch.Tensor) -> tuple[int, int]:
 def _arrays(rows: RowArrays) -> tuple[int, int, int, int, int]:
     values, scales, weights = rows
     scale_words = 0 if scales is None else _row_bytes(scales) // WORD_BYTES
-    return values.data_ptr(), _address(scales), _address(weights), _row_bytes(values), scale_words
+    return values.data_ptr(), address_of(scales), address_of(weights), _row_bytes(values), scale_words
