@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ll_ep
-from ll_ep.layout import BufferLayout, Stages, WireLayout, align
+from ll_ep.layout import SLOTS, BufferLayout, Stages, WireLayout, align
 from ll_ep.shape import Format, Shape
 
 from . import reference
@@ -74,7 +74,7 @@ def test_a_combine_that_outgrows_the_staging_goes_in_rounds(rank, shrink):
 @on_ranks(NETWORK_RANKS, only=["2x2"])
 def test_staging_past_two_to_the_31(rank):
     layout = replace(BufferLayout.within(1 << 30, rank.size), networked=True)
-    assert layout.staging_offset + layout.staging_bytes > 2**31
+    assert layout.staging_offset + SLOTS * layout.staging_bytes > 2**31  # Where combine's begins.
     buffer = rank.buffer(CASE, nbytes=1 << 30)
     for seed in range(2):
         Trip(buffer, replace(CASE, seed=seed)).run()

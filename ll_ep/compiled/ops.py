@@ -64,7 +64,9 @@ def _(
     with _refused_outside_the_graph():
         shape = Shape.checked(cap, x.shape[1], ranks, experts, ids.shape[1], Format.from_flags(*flags))
     plan = Plan(shape, int(rank), x.device, sys.maxsize, shrink=False, owner=None)
-    outputs = plan.new_outputs(lambda size, strides, dtype: x.new_empty_strided(size, strides, dtype=dtype))
+    outputs = plan.new_outputs(
+        lambda size, strides, dtype: torch.empty_strided(size, strides, dtype=dtype, device=x.device)
+    )
     return _fake_results([*outputs, *_zeroed_stats(x, counted, timed)])
 
 
