@@ -47,7 +47,7 @@ def row(ranks: int) -> list[str]:
         megabytes.append(f"{far * size / 1e6:.1f}")
         messages.append(f"{far * (parts + 2)}")  # With a label and a credit.
         latencies.append(f"{KERNELS_US[kind] + latency:.0f}")
-    memory = [f"{each.nbytes >> 20:,}" for each in (layout, replace(layout, shrink=True))]
+    memory = [f"{each.nbytes / 2**20:,.0f}" for each in (layout, replace(layout, shrink=True))]
     published = [str(us) for us in DEEP_EP_US.get(ranks, ())]
     return [" / ".join(cell) for cell in ([str(ranks)], megabytes, messages, memory, latencies, published)]
 
