@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
 
 from .backends.base import Backend
-from .errors import Cause, error_for
+from .errors import Cause, Fault, error_for
 from .flights import Flights
 from .plan import Plan
 from .rendezvous import Rendezvous
@@ -26,18 +27,18 @@ class BufferCore:
         self._combines = Flights("combine")
         self._has_raised = False
 
+    @abstractmethod
     def _open_backend(self) -> Backend:
-        if self._backend is None:
-            raise RuntimeError("this buffer has been destroyed: create a new one")
-        return self._backend
+        """The low-latency backend, or an error that says why there is none."""
 
     def _sound_backend(self, mid_trip: bool = False) -> Backend:
         """The backend, unless it has reported a fault. This does not wait."""
         backend = self._open_backend()
-        if faults := backend.faults():
-            # A skipped id leaves the ranks in step, so the round trip that it is part of may finish.
-            harmless = mid_trip and all(fault.cause == Cause.BAD_ID for fault in faults)
-            if self._has_raised or not harmless:
-                self._has_raised = True
-                raise error_for(faults, self.rank, backend.settings.timeout_s)
+        if (faults := backend.faults()) and self._must_raise(faults, mid_trip):
+            raise error_for(faults, self.rank, backend.settings.timeout_s)
         return backend
+
+    def _must_raise(self, faults: list[Fault], mid_trip: bool) -> bool:
+        """A skipped id leaves the ranks in step, so its round trip may finish. After one error, all raise."""
+        self._has_raised |= not (mid_trip and all(fault.cause == Cause.BAD_ID for fault in faults))
+        return self._has_raised

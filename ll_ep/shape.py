@@ -84,6 +84,13 @@ def within(name: str, value: int, least: int, most: int, remedy: str) -> int:
     return number
 
 
+def experts_of(rank: int, ranks: int, experts: int) -> range:
+    """Experts lie on the ranks in order. Where they do not divide, the first ranks hold one more."""
+    share, fuller_ranks = divmod(experts, ranks)
+    first = rank * share + min(rank, fuller_ranks)
+    return range(first, first + share + (rank < fuller_ranks))
+
+
 @dataclass(frozen=True)
 class Shape:
     """All that is fixed about a call except its number of tokens."""
@@ -117,12 +124,10 @@ class Shape:
         return shape
 
     def first_expert(self, rank: int) -> int:
-        """Experts lie on the ranks in order. Where they do not divide, the first ranks hold one more."""
-        share, fuller_ranks = divmod(self.experts, self.ranks)
-        return rank * share + min(rank, fuller_ranks)
+        return experts_of(rank, self.ranks, self.experts).start
 
     def local_experts(self, rank: int) -> int:
-        return self.first_expert(rank + 1) - self.first_expert(rank)
+        return len(experts_of(rank, self.ranks, self.experts))
 
     @cached_property
     def expert_rows(self) -> int:

@@ -11,6 +11,7 @@ import torch
 from ..backends.base import Settings
 from ..errors import Cause, Fault
 from ..permutation import Permutation
+from ..shape import experts_of
 from ..streams import StreamOrder
 from .layout import Nodes, Rings
 from .wire import Wire
@@ -107,8 +108,7 @@ class Transport(ABC):
         self.wait()
 
     def expert_range(self, experts: int, rank: int) -> range:
-        share, fuller_ranks = divmod(experts, self.nodes.ranks)
-        return range(rank * share + min(rank, fuller_ranks), (rank + 1) * share + min(rank + 1, fuller_ranks))
+        return experts_of(rank, self.nodes.ranks, experts)
 
     @abstractmethod
     def layout(self, ids: torch.Tensor, experts: int, num_sms: int) -> tuple[torch.Tensor, torch.Tensor]:

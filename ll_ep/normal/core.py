@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch.nn.functional import pad
 
-from .. import errors
 from ..core import BufferCore
 from ..permutation.gradients import unpermute_gradients
 from ..shape import HIDDEN_MULTIPLE
@@ -52,12 +51,8 @@ class NormalCore(BufferCore):
         return self._normal or self._open_normal()
 
     def _raise_normal_faults(self, transport: Transport, mid_trip: bool) -> None:
-        if faults := transport.faults():
-            # A skipped id leaves the ranks in step, so the round trip that it is part of may finish.
-            harmless = mid_trip and all(fault.cause == errors.Cause.BAD_ID for fault in faults)
-            if self._has_raised or not harmless:
-                self._has_raised = True
-                raise error_for(faults, self.rank, transport.settings.timeout_s)
+        if (faults := transport.faults()) and self._must_raise(faults, mid_trip):
+            raise error_for(faults, self.rank, transport.settings.timeout_s)
 
     def _sms(self, transport: Transport, wanted: int) -> int:
         return min(wanted, transport.max_sms or wanted)

@@ -15,7 +15,7 @@ from ..backends.base import Settings
 from ..backends.driver import call as call_driver
 from ..backends.memory import open_memory
 from ..errors import Fault
-from ..layout import VECTOR_BYTES, align
+from ..layout import LINE_BYTES, VECTOR_BYTES, align
 from ..permutation import Permutation
 from ..permutation.base import RowArrays
 from ..rendezvous import Rendezvous
@@ -24,7 +24,7 @@ from ..streams import StreamOrder
 from .base import Cargo, NormalHandle, Routing, Transport
 from .faults import error_for
 from .layout import CHANNELS_PER_SM, Nodes, Rings
-from .wire import LINE_BYTES, Wire
+from .wire import Wire
 
 NETWORK_SOURCE = "normal/kernels.nvshmem.cu"
 NETWORK_KERNELS = ["meet_across_nodes", "dispatch_across_nodes", "combine_across_nodes"]

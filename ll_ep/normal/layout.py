@@ -8,9 +8,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from ..addresses import WORD_BYTES
-from ..layout import align
+from ..layout import LINE_BYTES, align
 from ..shape import MAX_EXPERTS, ceil_div
-from .wire import LINE_BYTES
 
 if TYPE_CHECKING:
     from .config import Config

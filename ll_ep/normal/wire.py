@@ -10,10 +10,9 @@ import torch
 
 from .. import checks
 from ..addresses import WORD_BYTES
-from ..layout import VECTOR_BYTES, align
+from ..layout import LINE_BYTES, VECTOR_BYTES, align
 from ..shape import HIDDEN_MULTIPLE
 
-LINE_BYTES = 128
 ABSENT = -1
 VALUE_TYPES = (*checks.TOKEN_ROW_TYPES, *checks.QUANTISED_TYPES)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..shape import HIDDEN_MULTIPLE, Format, Shape, within
+from ..shape import HIDDEN_MULTIPLE, Format, Shape, experts_of, within
 from .counters import Counters
 from .meeting import Meeting
 from .report import Report, Totals
@@ -40,7 +40,7 @@ class Statistics:
             raise ValueError("a graph would zero these Statistics at every replay: create them before it")
 
         self.rank = buffer.rank
-        self.experts = range(shape.first_expert(self.rank), shape.first_expert(self.rank + 1))
+        self.experts = experts_of(self.rank, ranks, shape.experts)
         with torch.inference_mode(False):
             size = len(self.experts)
             self.layers = [torch.zeros(size, dtype=torch.int32, device=device) for _ in range(num_layers)]
