@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from .shape import MAX_TOPK, Format, Shape, ceil_div
 
 # The sizes of structs in csrc/internode_ll. They stand here so that the hint needs no kernels.
-STATE_BYTES = 768
+STATE_BYTES = 256
 MAILBOX_BYTES = 640
 FAR_MAILBOX_BYTES = 256
 SENT_BYTES = 8

@@ -14,13 +14,13 @@ struct Choice {
   float weight = 0;
 };
 
-// Where its row lies. An absent row is read as zeros and weighed by zero, whatever its weight holds.
+// Where its row lies. An absent row counts as zeros and is weighed by zero, whatever its weight holds.
 struct Term {
   Lines place;
   float weight;
 };
 
-constexpr Term kAbsent{offsetof(LocalState, zeros) / kLineBytes, 0.0f};
+constexpr Term kAbsent{0, 0.0f};
 
 // How a lane reads its `Sum` of rows that came as they were.
 template <typename Vector, typename OutputPair>
@@ -36,7 +36,9 @@ class PlainRows {
       : column_(ptx::pinned(params.window.base + (in_row ? lane_index() * sizeof(Vector) : 0))) {}
 
   __device__ __forceinline__ Held load(Lines place) const {
-    return ptx::load_streaming(advance<Vector>(column_, place));
+    Vector held{};
+    if (place != kAbsent.place) held = ptx::load_streaming(advance<Vector>(column_, place));
+    return held;
   }
 
   template <int kPairs>

@@ -44,8 +44,6 @@ struct LocalState {
   alignas(128) uint64_t send_counters[kKinds];
   alignas(128) EpochPerSlot drained[kKinds];
   uint32_t bad_id_claimed;
-
-  alignas(128) uint32_t zeros[4 * kWarpSize];  // Read in place of a row that is absent.
 };
 
 LL_EP_PORTABLE int mailbox_index(int writer, int kind) { return writer * kKinds + kind; }
