@@ -65,6 +65,7 @@ struct PickOutputs {
 };
 
 // Each 64 bytes of these that a kernel touches is a cache miss, so the rarely used come last.
+// A dispatch's receive has its handle's epoch first, so that its first poll waits for one miss only.
 // The launchers fill the splits and divisors.
 
 struct DispatchSend {
@@ -80,6 +81,7 @@ struct DispatchSend {
 };
 
 struct DispatchRecv {
+  const Epoch* epoch;
   Window window;
   Shape shape;
   Handle handle;
@@ -106,6 +108,7 @@ struct TokenSend {
 };
 
 struct TokenRecv {
+  const Epoch* epoch;
   Window window;
   Shape shape;
   Handle handle;

@@ -62,7 +62,8 @@ class Plan {
     gate(stream, Phase::kDispatchReceive, handle, handle, waited_ns);
     launch_dispatch_recv(
         on(stream),
-        {window_,
+        {at<Epoch>(handle),
+         window_,
          shape_,
          handle_at(handle),
          at(values),
@@ -96,7 +97,8 @@ class Plan {
     const Counters<int64_t> waited_ns{at<int64_t>(waited), waited_stride};
     gate(stream, Phase::kDispatchReceive, handle, handle, waited_ns);
     launch_token_recv(on(stream),
-                      {window_,
+                      {at<Epoch>(handle),
+                       window_,
                        shape_,
                        handle_at(handle),
                        at(values),
