@@ -39,6 +39,9 @@ class DeviceGuard {
 // A kernel's blocks, sized for a Deal.
 struct Grid {
   static constexpr int kMaxWarps = kMaxThreads / kWarpSize;
+  // A dependent launch fills the first SMs that come free, and leaves others idle. So a block with much
+  // to do takes over half of an SM's registers, and no second one fits beside it.
+  static constexpr int kBusyWarps = 8, kLoneWarps = 20;
 
   int blocks;
   int warps = 0;
@@ -47,7 +50,9 @@ struct Grid {
   // A warp per item where they fit, on up to `max_blocks`, besides `spare_warps` with other duties.
   Grid(int items, int max_blocks, int spare_warps)
       : blocks(std::clamp(ceil_div(items, kRun), 1, max_blocks)) {
-    widen_to(ceil_div(items, blocks * kRun) * kRun + spare_warps);
+    const int working_warps = ceil_div(items, blocks * kRun) * kRun;
+    widen_to(working_warps + spare_warps);
+    if (working_warps >= kBusyWarps) widen_to(kLoneWarps);
   }
 
   static Grid of(int blocks, int warps) {

@@ -148,12 +148,16 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-// Nearly every kernel's first step. It also lets the next kernel's blocks take their SMs.
-__device__ __forceinline__ void follow_previous_kernel() {
-  wait_for_previous_kernel();
+// Once every block has called this or ended, the next kernel's blocks may take their SMs.
+__device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+__device__ __forceinline__ void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  admit_next_kernel();
 }
 
 }  // namespace ll_ep::ptx

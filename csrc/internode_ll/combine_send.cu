@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(std::is_same_v<Encoded, Unchanged> ? kMaxThrea
   // The first route is loaded before it is known to exist, so that it does not wait for the count.
   const Route* first_route = params.handle.routes + min(pieces.quotient(deal.first), shape.max_routes - 1);
 
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
   Route route = *first_route;
   const uint32_t routes = ptx::load_between_blocks(params.handle.route_count);
   const uint32_t dispatch = static_cast<uint32_t>(load_epoch(params.handle.epoch));

@@ -47,7 +47,6 @@ __global__ void __launch_bounds__(kRoomyWarps* kWarpSize, 1)
   __shared__ Send send;
   const Window& window = params.window;
   const Deal deal(gridDim.x);
-  // The next kernel must not start early: its blocks would take the SMs that the GEMM needs.
   ptx::wait_for_previous_kernel();
   const uint32_t routes = min(*params.handle.route_count, params.shape.max_routes);
   gather_credits<kCombine>(window, send);

@@ -5,6 +5,9 @@
 
 namespace ll_ep::internode_ll {
 
+// The least that is worth a block, since fences slow each other down.
+constexpr int kChunksPerFence = 4;
+
 template <typename Chunk>
 __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& send) {
   const Window& window = params.window;
@@ -24,7 +27,7 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
     chunk.encode({shape.format, static_cast<unsigned>(shape.hidden), params.global_scale});
   };
 
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
   prepare(deal.first);
   gather_credits<kDispatch>(window, send);
   open_send<kDispatch>(window);
@@ -61,8 +64,9 @@ void launch_dispatch_send(const Launcher& launcher, DispatchSend params) {
   const Shape& shape = params.shape;
   params.chunks = Divisor(ceil_div(shape.hidden, kChunkValues));
   const int peer_warps = ceil_div(params.window.ranks, kWarpSize);
+  const int chunks = params.tokens * params.chunks.value;
   const int max_token_blocks = std::min(launcher.max_sms, kStamps) - 1;
-  Grid grid(params.tokens * params.chunks.value, max_token_blocks, peer_warps);
+  Grid grid(chunks, std::clamp(ceil_div(chunks, kChunksPerFence), 1, max_token_blocks), peer_warps);
   const int tile_ids = std::min(params.tokens, Tally::kTileTokens) * shape.topk.value;
   grid.widen_to(peer_warps +
                 std::max(ceil_div(tile_ids, kWarpSize), 1 + ceil_div(shape.experts.count, kWarpSize)));

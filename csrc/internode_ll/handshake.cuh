@@ -125,6 +125,8 @@ __device__ __forceinline__ void close_send(const Window& window, const Send& sen
   const int peer = threadIdx.x;
   const bool signals = peer < window.ranks && send.is_live(peer);
   const Epoch epoch = send.epoch;
+  // No sooner: its blocks would crowd onto the SMs that a send leaves free, which a GEMM beside it may need.
+  ptx::admit_next_kernel();
   __syncthreads();
   if (!signals) return;
   const auto protocol = send.protocol(window);

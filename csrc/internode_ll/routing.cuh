@@ -61,7 +61,7 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     return is_mine(token) ? params.ids.load(token * topk + k) : RawId{};
   };
 
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
   RawId raw_id = load_id(tile_token);
   Tally tally(tally_memory, shape.experts.count);
 #pragma unroll 1

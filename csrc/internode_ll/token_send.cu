@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_consta
   const Window& window = params.window;
   const Shape& shape = params.shape;
   const Deal deal(gridDim.x);
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
   if (warp_index() * kWarpSize >= window.ranks) blank_outputs(params);
   gather_credits<kDispatch>(window, send);
   open_send<kDispatch>(window);
