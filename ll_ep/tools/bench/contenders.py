@@ -157,7 +157,7 @@ class Collectives(Contender):
     def __init__(self, job: Job, device: torch.device) -> None:
         super().__init__(job)
         self.link = "nccl" if device.type == "cuda" else "gloo"
-        self.group = dist.new_group(backend=self.link)
+        self.group: Any = dist.new_group(backend=self.link)  # Its type differs between torches.
 
     def close(self) -> None:
         dist.destroy_process_group(self.group)
