@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from .shape import read_signature
+from .shape import SIGNATURE
 
 
 class PeerTimeout(RuntimeError):
@@ -82,6 +82,4 @@ def _disagreement(fault: Fault, rank: int) -> str:
             f"{start} on the handle: that of dispatch {fault.ours} here, and of dispatch {fault.theirs} "
             "there. Combine in the same order on every rank"
         )
-    ours, theirs = read_signature(fault.ours), read_signature(fault.theirs)
-    differences = (f"{name} ({ours[name]} and {theirs[name]})" for name in ours if ours[name] != theirs[name])
-    return f"{start} on {', '.join(differences)}. Pass the same values on every rank"
+    return f"{start} on {SIGNATURE.differences(fault.ours, fault.theirs)}. Pass the same values on every rank"

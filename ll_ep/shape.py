@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 
+from .signature import Signature
+
 MAX_RANKS = 256
 MAX_EXPERTS = 4096
 MAX_TOPK = 32
@@ -16,16 +18,7 @@ HIDDEN_MULTIPLE = 8
 VALUES_PER_SCALE = 128
 SCALES_PER_WORD = 4  # Where a scale is a byte.
 MAX_SCALE_WORDS = 1023
-
-# What ranks must agree on, as the caller spells it: its bits in the signature, of 62, its least and its unit.
-SIGNATURE_FIELDS = {
-    "hidden": (12, HIDDEN_MULTIPLE, HIDDEN_MULTIPLE),
-    "num_experts": (13, 0, 1),
-    "num_max_dispatch_tokens_per_rank": (17, 0, 1),
-    "format": (4, 0, 1),
-    "top-k": (6, 0, 1),
-    "bytes of scales": (10, 0, 4),
-}
+HIDDEN_SIZES = range(HIDDEN_MULTIPLE, MAX_HIDDEN + 1, HIDDEN_MULTIPLE)
 
 
 class Format(IntEnum):
@@ -72,6 +65,19 @@ class Format(IntEnum):
         return Format(Format.FP8 + bool(round_scale) + bool(use_ue8m0))
 
 
+# A header has 62 bits for it.
+SIGNATURE = Signature(
+    {
+        "hidden": HIDDEN_SIZES,
+        "num_experts": range(MAX_EXPERTS + 1),
+        "num_max_dispatch_tokens_per_rank": range(MAX_CAP + 1),
+        "format": [each.name for each in Format],
+        "top-k": range(MAX_TOPK + 1),
+        "bytes of scales": range(0, 4 * MAX_SCALE_WORDS + 1, 4),
+    }
+)
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
@@ -82,6 +88,15 @@ def within(name: str, value: int, least: int, most: int, remedy: str) -> int:
     if not least <= number <= most:
         raise ValueError(f"{name} is {number}, but must be from {least} to {most}: {remedy}")
     return number
+
+
+def checked_hidden(hidden: int) -> int:
+    hidden = within("hidden", hidden, HIDDEN_MULTIPLE, MAX_HIDDEN, "pad the rows, or take them in parts")
+    if missing := -hidden % HIDDEN_MULTIPLE:
+        raise ValueError(
+            f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad it to {hidden + missing}"
+        )
+    return hidden
 
 
 def experts_of(rank: int, ranks: int, experts: int) -> range:
@@ -107,21 +122,15 @@ class Shape:
     def checked(
         cap: int, hidden: int, ranks: int, experts: int, topk: int, format: Format, scale_words: int = 0
     ) -> Shape:
-        shape = Shape(
+        return Shape(
             within("num_max_dispatch_tokens_per_rank", cap, 1, MAX_CAP, "send a larger batch in chunks"),
-            within("hidden", hidden, HIDDEN_MULTIPLE, MAX_HIDDEN, "send wider rows in parts"),
+            checked_hidden(hidden),
             within("the number of ranks", ranks, 1, MAX_RANKS, "use a buffer per subgroup"),
             within("num_experts", experts, 1, MAX_EXPERTS, "use a buffer per set of experts"),
             within("top-k", topk, 1, MAX_TOPK, "split the columns of topk_idx over calls"),
             format,
             within("a row's 32-bit words of scales", scale_words, 0, MAX_SCALE_WORDS, "use larger groups"),
         )
-        if shape.hidden % HIDDEN_MULTIPLE:
-            padded = ceil_div(shape.hidden, HIDDEN_MULTIPLE) * HIDDEN_MULTIPLE
-            raise ValueError(
-                f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad it to {padded}"
-            )
-        return shape
 
     def first_expert(self, rank: int) -> int:
         return experts_of(rank, self.ranks, self.experts).start
@@ -157,16 +166,6 @@ class Shape:
     def signature(self) -> int:
         # Expert-major ranks may differ in top-k, since no shape depends on a peer's.
         topk = self.topk if self.format.is_token_major else 0
-        values = (self.hidden, self.experts, self.cap, self.format, topk, 4 * self.given_scale_words)
-        packed = 0
-        for value, (bits, least, unit) in zip(values, SIGNATURE_FIELDS.values(), strict=True):
-            packed = packed << bits | (value - least) // unit
-        return packed
-
-
-def read_signature(signature: int) -> dict[str, str]:
-    fields = {}
-    for name, (bits, least, unit) in reversed(SIGNATURE_FIELDS.items()):
-        signature, value = divmod(signature, 1 << bits)
-        fields[name] = Format(value).name if name == "format" else str(least + value * unit)
-    return dict(reversed(fields.items()))
+        return SIGNATURE.pack(
+            self.hidden, self.experts, self.cap, self.format.name, topk, 4 * self.given_scale_words
+        )

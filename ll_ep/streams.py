@@ -103,12 +103,7 @@ class StreamOrder:
         self, work: Callable[[], Result], tensors: Iterable[torch.Tensor | None]
     ) -> tuple[Result, EventOverlap]:
         """Queue `work` on the side stream, behind what the current stream holds."""
-        used = tuple(tensor for tensor in tensors if tensor is not None)
-        self.side_stream.wait_stream(torch.cuda.current_stream(self._index))
-        with torch.cuda.stream(self.side_stream):
-            result = work()
-        self.protect(*used)
-        return result, EventOverlap(self.side_stream.record_event(), used)
+        return self.run_after(EventOverlap(), lambda: (work(), ()), tensors)
 
     def run_after(
         self,

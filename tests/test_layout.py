@@ -9,7 +9,8 @@ import pytest
 import ll_ep
 from ll_ep import layout
 from ll_ep.layout import BufferLayout, Stages, WireLayout
-from ll_ep.shape import Format, Shape, read_signature
+from ll_ep.normal import wire
+from ll_ep.shape import SIGNATURE, Format, Shape
 
 from . import reference
 
@@ -107,7 +108,16 @@ def test_a_signature_holds_every_shape():
         assert shape.signature < 2**62
         topk = shape.topk if shape.format.is_token_major else 0
         fields = (shape.hidden, shape.experts, shape.cap, shape.format.name, topk, 0)
-        assert list(read_signature(shape.signature).values()) == [str(field) for field in fields]
+        assert list(SIGNATURE.unpack(shape.signature).values()) == list(fields)
+
+
+@pytest.mark.parametrize("signature", [SIGNATURE, wire.SIGNATURE], ids=["low-latency", "normal"])
+def test_the_largest_signature_fits_a_header(signature):
+    last_values = signature.unpack(-1)
+    largest = signature.pack(*last_values.values())
+    assert (last_values["hidden"], last_values["num_experts"], last_values["top-k"]) == (32768, 4096, 32)
+    assert largest < 2**62
+    assert signature.differences(largest, largest) == ""
 
 
 def test_struct_sizes_are_those_of_the_kernels():

@@ -27,7 +27,7 @@ def open_backend(rendezvous: Rendezvous, settings: Settings) -> Backend:
     elif settings.device.type == "cpu":
         _log_once(logging.INFO, "torch", "the device is the CPU")
     else:
-        rendezvous.together(_require_kernels)
+        rendezvous.together(lambda: require_kernels("_kernels"))
         # Imported late, so that a machine with no GPU needs neither the kernels nor cuda-python.
         from .cuda import CudaBackend
         from .region import Unreachable
@@ -35,10 +35,7 @@ def open_backend(rendezvous: Rendezvous, settings: Settings) -> Backend:
         try:
             backend = CudaBackend(rendezvous, settings)
         except Unreachable as reason:
-            if settings.backend == "cuda":
-                raise RuntimeError(
-                    f"backend='cuda' needs peer memory or NVSHMEM, but {reason}. Leave backend out"
-                ) from None
+            check_may_fall_back(settings, reason)
             _log_once(
                 logging.WARNING, "torch", f"{reason}. It is far slower, and cannot be captured in a graph"
             )
@@ -68,9 +65,16 @@ def _agree(rendezvous: Rendezvous, settings: Settings) -> Settings:
     return replace(settings, nbytes=max(sizes))
 
 
-def _require_kernels() -> None:
-    if find_spec(".._kernels", __name__) is None:
+def require_kernels(module: str) -> None:
+    if find_spec(f"..{module}", __name__) is None:
         raise RuntimeError(NO_KERNELS)
+
+
+def check_may_fall_back(settings: Settings, reason: Exception) -> None:
+    if settings.backend == "cuda":
+        raise RuntimeError(
+            f"backend='cuda' needs peer memory or NVSHMEM, but {reason}. Leave backend out"
+        ) from None
 
 
 @cache

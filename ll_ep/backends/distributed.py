@@ -14,7 +14,7 @@ from ..rendezvous import Rendezvous
 from ..signals import Signals
 from . import formats, packing
 from .base import Backend, Receive, Settings, Tokens
-from .exchange import Arrival, Exchange, Header
+from .exchange import Arrival, Exchange, Header, refuse_capture
 from .packing import TorchRouting
 from .shrinking import ShrinkingExchange
 
@@ -167,8 +167,7 @@ class DistributedBackend(Backend):
 
     def _enter(self, beside: bool = False) -> None:
         if self.streams:
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
+            refuse_capture()
             (self.streams.enter_beside if beside else self.streams.enter)()
 
     def _route(self, plan: Plan, ids: torch.Tensor) -> tuple[TorchRouting, torch.Tensor]:

@@ -33,6 +33,11 @@ class Arrival(NamedTuple):
     heard_at_ns: list[int]
 
 
+def refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
+
+
 class OrderedCalls(ABC):
     """Has communicators of its own, so that its traffic cannot interleave with the caller's.
 

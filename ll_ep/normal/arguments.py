@@ -6,7 +6,7 @@ import torch
 
 from .. import checks
 from ..permutation.scales import values_and_scales
-from ..shape import HIDDEN_MULTIPLE, MAX_EXPERTS, MAX_HIDDEN, MAX_SCALE_WORDS, MAX_TOPK, within
+from ..shape import MAX_EXPERTS, MAX_SCALE_WORDS, MAX_TOPK, checked_hidden, within
 from .base import Cargo, NormalHandle, Transport
 from .wire import Call, Wire
 
@@ -15,8 +15,6 @@ Bias = tuple[torch.Tensor | None, torch.Tensor | None] | torch.Tensor | None
 
 # All ranks' tokens together stay below 2^30.
 MAX_TOKENS = 4_000_000
-MAX_ROWS = 2**30
-MAX_ALIGNMENT = 1024
 
 
 def check_ids(ids: torch.Tensor, device: torch.device) -> None:
@@ -35,12 +33,7 @@ def check_rows(x: torch.Tensor, dtypes: tuple[torch.dtype, ...], device: torch.d
     checks.check_kind("x", x, dtypes, device)
     if x.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)}, but must be [tokens, hidden]: reshape it")
-    hidden = within("hidden", x.shape[1], HIDDEN_MULTIPLE, MAX_HIDDEN, "pad the rows, or send them in parts")
-    if hidden % HIDDEN_MULTIPLE:
-        padded = hidden + -hidden % HIDDEN_MULTIPLE
-        raise ValueError(
-            f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad it to {padded}"
-        )
+    checked_hidden(x.shape[1])
 
 
 def check_row_count(x: torch.Tensor, rows: int, meaning: str) -> None:

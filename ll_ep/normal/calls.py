@@ -9,11 +9,12 @@ import torch
 from .. import checks
 from ..nvtx import marked
 from ..permutation import Permutation
+from ..permutation.map import MAX_ALIGNMENT, MAX_ROWS
 from ..permutation.scales import rows_like
 from ..shape import MAX_EXPERTS, ceil_div, within
 from ..streams import EventHandle, EventOverlap
 from . import arguments
-from .arguments import MAX_ALIGNMENT, MAX_ROWS, Bias, Rows
+from .arguments import Bias, Rows
 from .base import Cargo, Grouping, NormalHandle, Routing, Transport
 from .config import Config, default_config
 from .core import NormalCore, Timing

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from .. import errors
 from ..backends.base import Settings
-from ..backends.exchange import Arrival, Exchange, Header
+from ..backends.exchange import Arrival, Exchange, Header, refuse_capture
 from ..errors import Fault, Phase
 from ..permutation import Permutation, permute, unpermute
 from ..rendezvous import Rendezvous
@@ -135,8 +135,7 @@ class DistributedTransport(Transport):
 
     def _enter(self) -> None:
         if self.streams:
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("the torch backend waits on the host, so no CUDA graph can capture it")
+            refuse_capture()
             self.streams.enter()
 
     def _await_handles(self) -> None:

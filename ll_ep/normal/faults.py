@@ -7,7 +7,7 @@ from enum import IntEnum
 from .. import errors
 from ..errors import Fault
 from .layout import read_rings
-from .wire import read_signature
+from .wire import SIGNATURE
 
 
 class Cause(IntEnum):
@@ -36,11 +36,8 @@ def error_for(faults: list[Fault], rank: int, timeout_s: float) -> RuntimeError:
 def _message(fault: Fault, rank: int) -> str:
     disagree = f"rank {rank} and rank {fault.peer} disagree in {fault.place} on"
     if fault.cause == errors.Cause.OTHER_SHAPE:
-        ours, theirs = read_signature(fault.ours), read_signature(fault.theirs)
-        differences = (
-            f"{name} ({ours[name]} and {theirs[name]})" for name in ours if ours[name] != theirs[name]
-        )
-        return f"{disagree} {', '.join(differences)}. Make the same calls with the same values on every rank"
+        differences = SIGNATURE.differences(fault.ours, fault.theirs)
+        return f"{disagree} {differences}. Make the same calls with the same values on every rank"
     if fault.cause == Cause.OTHER_RINGS:
         return (
             f"{disagree} config ({read_rings(fault.ours)}; {read_rings(fault.theirs)}). "

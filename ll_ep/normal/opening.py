@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from importlib.util import find_spec
 
-from ..backends import NO_KERNELS
+from ..backends import check_may_fall_back, require_kernels
 from ..backends.base import Settings
 from ..rendezvous import Rendezvous
 from ..streams import StreamOrder
@@ -27,7 +26,7 @@ def open_transport(
         return DistributedTransport(rendezvous, settings, None)
     streams = streams or StreamOrder(settings.device)
     if settings.backend != "torch":
-        rendezvous.together(_require_kernels)
+        rendezvous.together(lambda: require_kernels("_normal_kernels"))
         # Imported late, so that a machine with no GPU needs neither the kernels nor cuda-python.
         from ..backends.region import Unreachable
         from .cuda import CudaTransport
@@ -39,14 +38,6 @@ def open_transport(
                 rendezvous, replace(settings, nbytes=max(near_bytes, least)), streams, far_bytes
             )
         except Unreachable as reason:
-            if settings.backend == "cuda":
-                raise RuntimeError(
-                    f"backend='cuda' needs peer memory or NVSHMEM, but {reason}. Leave backend out"
-                ) from None
+            check_may_fall_back(settings, reason)
             logger.warning("ll_ep uses the torch backend for normal mode: %s. It is far slower", reason)
     return DistributedTransport(rendezvous, settings, streams)
-
-
-def _require_kernels() -> None:
-    if find_spec("ll_ep._normal_kernels") is None:
-        raise RuntimeError(NO_KERNELS)

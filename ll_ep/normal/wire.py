@@ -11,22 +11,11 @@ import torch
 from .. import checks
 from ..addresses import WORD_BYTES
 from ..layout import LINE_BYTES, VECTOR_BYTES, align
-from ..shape import HIDDEN_MULTIPLE
+from ..shape import HIDDEN_SIZES, MAX_EXPERTS, MAX_SCALE_WORDS, MAX_TOPK
+from ..signature import Signature
 
 ABSENT = -1
 VALUE_TYPES = (*checks.TOKEN_ROW_TYPES, *checks.QUANTISED_TYPES)
-
-# What ranks must agree on, as the caller spells it, and its bits in the signature.
-SIGNATURE_BITS = {
-    "the call": 2,
-    "hidden": 13,
-    "the dtype of x": 3,
-    "words of scales": 10,
-    "top-k": 6,
-    "whether topk_idx is given": 1,
-    "whether topk_weights is given": 1,
-    "num_experts": 13,
-}
 
 
 class Call(IntEnum):
@@ -34,6 +23,20 @@ class Call(IntEnum):
     DISPATCH_BY_HANDLE = 1
     DISPATCH_PERMUTE = 2
     COMBINE = 3
+
+
+SIGNATURE = Signature(
+    {
+        "the call": [each.name.lower() for each in Call],
+        "hidden": HIDDEN_SIZES,
+        "the dtype of x": VALUE_TYPES,
+        "words of scales": range(MAX_SCALE_WORDS + 1),
+        "top-k": range(MAX_TOPK + 1),
+        "whether topk_idx is given": (False, True),
+        "whether topk_weights is given": (False, True),
+        "num_experts": range(MAX_EXPERTS + 1),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -82,36 +85,13 @@ class Wire:
 
     @cached_property
     def signature(self) -> int:
-        values = (
-            self.call,
-            self.hidden // HIDDEN_MULTIPLE,
-            VALUE_TYPES.index(self.dtype),
+        return SIGNATURE.pack(
+            self.call.name.lower(),
+            self.hidden,
+            self.dtype,
             self.scale_words,
             self.topk,
             self.has_ids,
             self.has_weights,
             self.experts,
         )
-        packed = 0
-        for value, bits in zip(values, SIGNATURE_BITS.values(), strict=True):
-            packed = packed << bits | value
-        return packed
-
-
-def read_signature(signature: int) -> dict[str, object]:
-    numbers = []
-    for bits in reversed(SIGNATURE_BITS.values()):
-        signature, number = divmod(signature, 1 << bits)
-        numbers.append(number)
-    call, hidden, dtype, scale_words, topk, has_ids, has_weights, experts = reversed(numbers)
-    values = (
-        Call(call).name.lower(),
-        hidden * HIDDEN_MULTIPLE,
-        VALUE_TYPES[dtype],
-        scale_words,
-        topk,
-        bool(has_ids),
-        bool(has_weights),
-        experts,
-    )
-    return dict(zip(SIGNATURE_BITS, values, strict=True))

@@ -8,7 +8,7 @@ import torch
 
 from .. import checks
 from ..nvtx import marked
-from ..shape import HIDDEN_MULTIPLE, MAX_HIDDEN, within
+from ..shape import checked_hidden
 from .gradients import Permute, Unpermute
 from .map import Permutation, check_dtype
 from .scales import rows_like, values_and_scales
@@ -77,9 +77,7 @@ def _check_rows(
     _check_kind("x", x, dtypes, permutation)
     if x.dim() != 2 or x.shape[0] != rows:
         raise ValueError(f"x has shape {list(x.shape)}, but must be [{rows}, hidden]: {meaning}")
-    hidden = within("hidden", x.shape[1], HIDDEN_MULTIPLE, MAX_HIDDEN, "pad or split the rows")
-    if hidden % HIDDEN_MULTIPLE:
-        raise ValueError(f"hidden is {hidden}, but must be a multiple of {HIDDEN_MULTIPLE}: pad the rows")
+    checked_hidden(x.shape[1])
 
 
 def _check_routing(permutation: Permutation, weights: torch.Tensor | None) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 
 from .. import checks
-from ..backends import NO_KERNELS
+from ..backends import require_kernels
 from ..shape import MAX_EXPERTS, MAX_TOPK, within
 from .base import Mover
 from .plain import TorchMover
@@ -137,8 +136,7 @@ def _mover_type(device_type: str, backend: str | None) -> type[Mover]:
         raise ValueError(f"backend='cuda' cannot take tensors on {device_type}: move them, or leave it out")
     if backend == "torch" or device_type != "cuda":
         return TorchMover
-    if find_spec("ll_ep._permute_kernels") is None:
-        raise RuntimeError(NO_KERNELS)
+    require_kernels("_permute_kernels")
     # Imported late, so that a machine with no GPU needs no kernels.
     from .cuda import CudaMover
 
