@@ -136,7 +136,8 @@ __device__ __forceinline__ void fetch_parameters(const Params& params) {
   uint32_t any = 0;
 #pragma unroll
   for (int i = 0; i < kWords + kLineWords - 1; i += kLineWords) any |= words[min(i, kWords - 1)];
-  if (any & threadIdx.y) __nanosleep(0);
+  // Never reached. A sleep or a trap here would keep ptxas from using uniform registers in the whole kernel.
+  if (any & threadIdx.y) asm volatile("pmevent 0;");
 #endif
 }
 
