@@ -4,16 +4,30 @@
 
 namespace ll_ep {
 
+// From a place in our buffer to the same place in one peer's.
+struct PeerOffset {
+  int strides;
+
+  template <typename T>
+  __device__ __forceinline__ T* from(T* ours) const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) + int64_t{strides} * kStrideBytes);
+  }
+
+  // So that it can stand for the table, in a thread that deals with this peer alone.
+  __device__ __forceinline__ int operator[](int) const { return strides; }
+};
+
 // The link to ranks whose memory is mapped, over NVLink or PCIe. A place in a peer's buffer is named
 // by the same place in ours. It only ever stores to a peer: remote loads cost a round trip, and PCIe
 // has no remote atomics.
-struct PeerLink {
+template <typename Offsets>
+struct MappedLink {
   int rank;
-  const int* offsets;  // Topology's, or a copy of them.
+  Offsets offsets;
 
   template <typename T>
   __device__ __forceinline__ T* on(int peer, T* ours) const {
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) + int64_t{offsets[peer]} * kStrideBytes);
+    return PeerOffset{offsets[peer]}.from(ours);
   }
 
   template <typename T>
@@ -34,5 +48,8 @@ struct PeerLink {
   // Orders all that happened before it ahead of this thread's later signals. Its partner is acquire().
   __device__ __forceinline__ void release() const { ptx::fence_release_system(); }
 };
+
+// With Topology's offsets, or a copy of them.
+using PeerLink = MappedLink<const int*>;
 
 }  // namespace ll_ep

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/formats.cuh"
+#include "common/peer_link.cuh"
 
 namespace ll_ep::internode_ll {
 
@@ -36,9 +37,8 @@ class Bf16Chunk {
     has_high_ = first_ + kHalf < hidden;
   }
 
-  template <typename Link>
-  __device__ __forceinline__ void store(const Link& link, int peer) const {
-    uint4* const values = link.on(peer, values_);
+  __device__ __forceinline__ void store(PeerOffset peer) const {
+    uint4* const values = peer.from(values_);
     if (has_low_) values[0] = low_;
     if (has_high_) values[kWarpSize] = high_;
   }
@@ -169,10 +169,9 @@ class QuantisedChunk {
   }
 
   // A last half vector spills zeros into the padding that precedes the scales.
-  template <typename Link>
-  __device__ __forceinline__ void store(const Link& link, int peer) const {
-    Values* const values = link.on(peer, values_);
-    uint32_t* const scale = link.on(peer, scale_);
+  __device__ __forceinline__ void store(PeerOffset peer) const {
+    Values* const values = peer.from(values_);
+    uint32_t* const scale = peer.from(scale_);
     if (has_values_) *values = encoded_;
     if (scale_index_ >= 0) *scale = scale_word_;
   }

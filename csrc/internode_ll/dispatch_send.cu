@@ -16,14 +16,14 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
   const int items = params.tokens * params.chunks.value;
 
   Chunk chunk;
-  int peer;  // Lane k holds the rank of choice k, or -1.
+  Targets targets;
   const auto prepare = [&](int item) {
     if (item >= items) return;
     const uint32_t token = params.chunks.quotient(item);
     chunk.load(params.x + uint64_t{token} * params.token_stride, params.chunks.remainder(item), shape.hidden);
     const int k = min(lane_index(), shape.topk.value - 1);
     const int expert = params.ids.narrow(params.ids.load(token * shape.topk.value + k));
-    peer = shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1;
+    targets = Targets(shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1);
     chunk.encode({shape.format, static_cast<unsigned>(shape.hidden), params.global_scale});
   };
 
@@ -37,7 +37,7 @@ __device__ __forceinline__ void send_tokens(const DispatchSend& params, Send& se
   for (int item = deal.first; item < items; prepare(item += deal.step)) {
     const Lines row = rows + params.chunks.quotient(item) * shape.row_size;
     chunk.aim(advance(window.base, row), shape.hidden, shape.scales_offset);
-    for_each_target(window, send, peer, [&](int target) { chunk.store(send.protocol(window).link, target); });
+    targets.for_each(send, [&](PeerOffset target) { chunk.store(target); });
   }
 }
 

@@ -23,6 +23,9 @@ struct Send {
   __device__ __forceinline__ bool is_live(unsigned peer) const {
     return live_peers[peer / kWarpSize] >> peer % kWarpSize & 1;
   }
+  __device__ __forceinline__ bool takes_rows(unsigned peer) const {
+    return row_takers[peer / kWarpSize] >> peer % kWarpSize & 1;
+  }
   __device__ __forceinline__ Protocol<PeerLink> protocol(const Window& window) const {
     return {{window.rank, offsets}, window.mailboxes};
   }
@@ -91,23 +94,37 @@ __device__ __forceinline__ void open_send(const Window& window) {
     ptx::add_between_blocks(&window.state().send_counters[kKind], share_of_counter(blockIdx.x, gridDim.x));
 }
 
-// Calls `visit` in the whole warp, once for each taker of rows that some lane holds in `peer`.
-template <typename Visit>
-__device__ __forceinline__ void for_each_target(const Window& window, const Send& send, int peer,
-                                                Visit visit) {
+// The ranks of a token's experts. Lane k holds that of choice k, or -1.
+class Targets {
+ public:
+  Targets() = default;
+  __device__ __forceinline__ explicit Targets(int peer)
+      : peer_(max(peer, 0)), is_first_(!(__match_any_sync(kAllLanes, peer) & lanes_below()) & (peer >= 0)) {}
+
+  // Calls `visit(offset)` in the whole warp, once for each that takes rows. Several offsets are fetched
+  // together, or each store would wait for its own.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(const Send& send, Visit visit) const {
+    constexpr int kTogether = 4;
+    const int offset = send.offsets[peer_];
+    unsigned lanes = __ballot_sync(kAllLanes, is_first_ & send.takes_rows(peer_));
 #pragma unroll 1
-  for (int first = 0; first < window.ranks; first += kWarpSize) {
-    const unsigned offset = peer - first;
-    unsigned targets = __reduce_or_sync(kAllLanes, offset < kWarpSize ? 1u << offset : 0);
-    targets &= send.row_takers[first / kWarpSize];
-#pragma unroll 4
-    while (targets) {
-      const int highest = kWarpSize - 1 - __clz(targets);
-      targets ^= 1u << highest;
-      visit(first + highest);
+    for (int first = 0; lanes; first += kTogether, lanes >>= kTogether) {
+      PeerOffset offsets[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) offsets[i] = {__shfl_sync(kAllLanes, offset, first + i)};
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        if (lanes >> i & 1) visit(offsets[i]);
     }
   }
-}
+
+  __device__ __forceinline__ bool is_first_for_its_rank() const { return is_first_; }
+
+ private:
+  unsigned peer_;
+  bool is_first_;
+};
 
 // One block posts the headers, and leaves the epoch where the hook will look for it.
 template <Kind kKind>
@@ -124,17 +141,20 @@ template <Kind kKind>
 __device__ __forceinline__ void close_send(const Window& window, const Send& send, int stamps) {
   const int peer = threadIdx.x;
   const bool signals = peer < window.ranks && send.is_live(peer);
+  // Read before the fence, so that only stores follow it.
   const Epoch epoch = send.epoch;
+  const EpochPerSlot drained[kKinds] = {send.drained[kDispatch], send.drained[kCombine]};
+  const Protocol<MappedLink<PeerOffset>> protocol{{window.rank, {signals ? send.offsets[peer] : 0}},
+                                                  window.mailboxes};
   // No sooner: its blocks would crowd onto the SMs that a send leaves free, which a GEMM beside it may need.
   ptx::admit_next_kernel();
   __syncthreads();
   if (!signals) return;
-  const auto protocol = send.protocol(window);
   protocol.link.release();
   protocol.post_stamp(kKind, peer, epoch, blockIdx.x);
   if (blockIdx.x != 0) return;
   protocol.refresh_stamp(kKind, peer, epoch, stamps);
-  protocol.return_credits(peer, send.drained);
+  protocol.return_credits(peer, drained);
 }
 
 // threadIdx.y is zero, which the compiler cannot know. Given one address for all lanes, it would move the

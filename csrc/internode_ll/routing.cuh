@@ -68,24 +68,24 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
   for (int expert = from_last; expert < shape.experts.count; expert += blockDim.x)
     tally.start_tile(expert, 0);
   if (threadIdx.x < window.ranks) entry_counts[threadIdx.x] = 0;
+  __syncthreads();
   gather_credits<kDispatch>(window, send);
-  open_send<kDispatch>(window);
-  const Lines inbox = window.inbox(slot_of(send.epoch), window.rank);
+  const auto inbox = [&] { return window.inbox(slot_of(send.epoch), window.rank); };
 
   for (int tile = 0;; tile += tile_tokens) {
     const int token = tile + tile_token;
     const int expert = params.ids.narrow(raw_id);
     const bool valid = shape.experts.contains(expert);
-    if (LL_EP_UNLIKELY(!valid && expert != -1))
-      report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(raw_id));
     const int peer = shape.experts.rank_of(valid ? expert : 0);
     const bool delivers = valid && tally.choose(expert, tile_token);
     // The order of a peer's entries is free, since each names its own place.
     const uint32_t position = delivers ? atomicAdd(&entry_counts[peer], 1) : 0;
-    __syncthreads();
+    tile == 0 ? open_send<kDispatch>(window) : __syncthreads();
+    if (LL_EP_UNLIKELY(!valid && expert != -1))
+      report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(raw_id));
     const uint32_t place = delivers ? tally.count_before(expert, tile_token) : 0;
     if (delivers && send.is_live(peer)) {
-      send.on<Entry>(window, peer, inbox + shape.entries_offset)[position] =
+      send.on<Entry>(window, peer, inbox() + shape.entries_offset)[position] =
           Entry::for_near(token, place, expert - shape.experts.first_of(peer), k, topk);
     }
     if (is_mine(token)) {
@@ -111,7 +111,7 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
   for (int expert = after_first_warp; expert < shape.experts.count; expert += blockDim.x) {
     const int peer = shape.experts.rank_of(expert);
     if (send.is_live(peer))
-      send.on<int>(window, peer, inbox)[expert - shape.experts.first_of(peer)] = tally.count(expert);
+      send.on<int>(window, peer, inbox())[expert - shape.experts.first_of(peer)] = tally.count(expert);
   }
 }
 

@@ -10,7 +10,7 @@ __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& 
                                            int peer) {
   const Window& window = params.window;
   const int expert = params.ids.narrow(id);
-  const bool first_for_peer = (__match_any_sync(kAllLanes, peer) & lanes_below()) == 0;
+  const bool first_for_peer = Targets(peer).is_first_for_its_rank();
   if (lane_index() >= params.shape.topk.value) return;
   if (LL_EP_UNLIKELY(peer < 0 && expert != -1))
     report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(id));
@@ -19,8 +19,7 @@ __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& 
   const Pick blank{-1, static_cast<uint16_t>(token), 0.0f};
   const Pick pick{static_cast<int16_t>(expert), blank.token, params.weights[index]};
   // A rank returns one row for a token, which counts as that of its first expert.
-  params.handle.sent[index] = {(first_for_peer && peer >= 0 ? pick : blank).expert, 0,
-                               window.return_row(index, token)};
+  params.handle.sent[index] = {(first_for_peer ? pick : blank).expert, 0, window.return_row(index, token)};
   const Lines inbox = window.inbox(slot_of(send.epoch), window.rank);
 #pragma unroll 4
   for (int target = 0; target < window.ranks; ++target)
@@ -37,16 +36,15 @@ __device__ __forceinline__ void blank_outputs(const TokenSend& params) {
     params.picks.write(index, -1, 0.0f);
 }
 
-__device__ __forceinline__ void send_scales(const TokenSend& params, const Send& send, int token, Lines row,
-                                            int peer) {
+__device__ __forceinline__ void send_scales(const TokenSend& params, const Send& send, int token, char* row,
+                                            Targets targets) {
   const Shape& shape = params.shape;
 #pragma unroll 1
   for (uint32_t word = lane_index(); word - lane_index() < shape.scale_words; word += kWarpSize) {
     const bool exists = word < shape.scale_words;
     const uint32_t scale = exists ? params.scales[token * shape.scale_words + word] : 0;
-    for_each_target(params.window, send, peer, [&](int target) {
-      if (exists)
-        reinterpret_cast<uint32_t*>(send.on(params.window, target, row) + shape.scales_offset)[word] = scale;
+    targets.for_each(send, [&](PeerOffset target) {
+      if (exists) reinterpret_cast<uint32_t*>(target.from(row) + shape.scales_offset)[word] = scale;
     });
   }
 }
@@ -76,14 +74,14 @@ __global__ void __launch_bounds__(kMaxThreads, 1) token_send(const __grid_consta
       const int expert = params.ids.narrow(id);
       return shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1;
     };
-    const Lines row =
-        window.inbox(slot_of(send.epoch), window.rank) + shape.rows_offset + token * shape.row_size;
+    char* const row = advance(window.base, window.inbox(slot_of(send.epoch), window.rank) +
+                                               shape.rows_offset + token * shape.row_size);
     if (part < params.split.pieces.value) {
       RowPiece<Vector> piece;
       piece.load(params.values + uint64_t{shape.value_bytes} * token, params.split, part);
-      for_each_target(window, send, peer(), [&](int target) { piece.store(send.on(window, target, row)); });
+      Targets(peer()).for_each(send, [&](PeerOffset target) { piece.store(target.from(row)); });
     } else if (part == params.split.pieces.value) {
-      send_scales(params, send, token, row, peer());
+      send_scales(params, send, token, row, Targets(peer()));
     } else {
       send_picks(params, send, token, id, peer());
     }
