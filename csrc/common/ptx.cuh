@@ -87,6 +87,10 @@ __device__ __forceinline__ void add_between_blocks(uint64_t* target, uint64_t am
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(target), "l"(amount) : "memory");
 }
 
+__device__ __forceinline__ void add_between_blocks(int* target, int amount) {
+  asm volatile("red.relaxed.gpu.global.add.s32 [%0], %1;" ::"l"(target), "r"(amount) : "memory");
+}
+
 // For data that is read once. Not `.nc`: peers write it while the kernel runs.
 __device__ __forceinline__ uint4 load_streaming(const uint4* source) {
   uint4 v;

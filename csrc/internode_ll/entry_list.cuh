@@ -42,6 +42,7 @@ __device__ __forceinline__ Epoch list_entries(const Params& params, EntryList& l
   const Window& window = params.window;
   const Shape& shape = params.shape;
   list.clear(window.ranks);
+  if (warp_index() == window.ranks) ptx::fetch_parameters(params);
   ptx::follow_previous_kernel();
   const Epoch epoch = load_epoch(params.epoch);
   watch_peers<kDispatch>(window, epoch, {shape.signature}, params.waited_ns,
@@ -72,7 +73,7 @@ __device__ __forceinline__ void close_receive(const Window& window, const Handle
 inline Grid grid_for_receive(const Launcher& launcher, const Window& window, int expected_items) {
   Grid grid(expected_items, launcher.max_sms, 1);
   grid.blocks = launcher.max_sms;  // Peers may have far more tokens than this rank.
-  grid.widen_to(std::max(kMinCopyWarps, window.ranks));
+  grid.widen_to(std::max(kMinCopyWarps, window.ranks + 1));
   return grid;
 }
 

@@ -8,7 +8,8 @@ __device__ __forceinline__ void count_token(const TokenRecv& params, int expert)
   const bool repeated = __match_any_sync(kAllLanes, expert) & lanes_below();
   const Counters<int>& counts = params.cumulative_counts;
   if (expert >= 0 && !repeated)
-    atomicAdd(&counts.data[(expert - params.shape.experts.first_of(params.window.rank)) * counts.stride], 1);
+    ptx::add_between_blocks(
+        &counts.data[(expert - params.shape.experts.first_of(params.window.rank)) * counts.stride], 1);
 }
 
 // Every token of a near source is an entry, whether or not its row came.
@@ -26,7 +27,9 @@ __device__ __forceinline__ void deliver_token(const TokenRecv& params, int slot,
   const Pick pick = advance<Pick>(window.base, inbox)[position * topk + min(lane_index(), topk - 1)];
   const unsigned ours = __ballot_sync(kAllLanes, pick.expert >= 0);
 
-  if (piece == 0 && params.cumulative_counts.data) count_token(params, pick.expert);
+  const char* row = advance(window.base, inbox + list.rows_offsets[source] + position * shape.row_size);
+  RowPiece<Vector> values;
+  if (ours) values.load(row, params.split, piece);
 
   const uint32_t output_row = source * params.cap + pick.token;
   if (piece == 0 && lane_index() < topk)
@@ -38,9 +41,9 @@ __device__ __forceinline__ void deliver_token(const TokenRecv& params, int slot,
   }
   if (!ours) return;
 
-  const char* row = advance(window.base, inbox + list.rows_offsets[source] + position * shape.row_size);
-  RowPiece<Vector> values;
-  values.load(row, params.split, piece);
+  // The first piece has had the picks to write.
+  if (piece + 1 == params.split.pieces.value && params.cumulative_counts.data)
+    count_token(params, pick.expert);
 #pragma unroll 1
   for (uint32_t word = piece * kWarpSize + lane_index(); word < shape.scale_words;
        word += params.split.pieces.value * kWarpSize)

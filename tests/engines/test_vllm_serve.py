@@ -20,10 +20,17 @@ from .vllm_models import VOCABULARY, free_port, save_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
-CHUNK, NEW_TOKENS, START_TIMEOUT_S = 64, 12, 600
+CHUNK, NEW_TOKENS, START_TIMEOUT_S, RECOVERY_TIMEOUT_S = 64, 12, 600, 20
 TIE = 0.13  # Four steps of BF16 at the size of these logits.
 MODELS = {"bf16": (2048, False), "fp8": (2048, True), "hidden-2880": (2880, False)}
 OVERLAP = ["--enable-dbo", "--dbo-decode-token-threshold", "2"]
+TOLERANT = [
+    "--enable-fault-tolerance",
+    "--cpu-distributed-timeout-seconds",
+    "6",
+    "--additional-config",
+    '{"ep_timeout_s":12}',
+]
 BATCHED = ["--moe-backend", "batched_triton"]
 # A model, the options beside the flag, and the class that must have been chosen.
 SETUPS = {
@@ -39,6 +46,7 @@ SETUPS = {
         "LlEpTokenMajor",
     ),
     "hidden-2880": ("hidden-2880", [], "LlEpTokenMajor"),
+    "fault-tolerance": ("bf16", TOLERANT, "LlEpTokenMajor"),
 }
 COMMON = (
     f"--host 127.0.0.1 --skip-tokenizer-init --attention-backend TRITON_ATTN --max-model-len 256 "
@@ -99,12 +107,25 @@ class Server:
             "ignore_eos": True,
             "logprobs": 5,
         }
-        data = json.dumps({**body, "return_token_ids": True, "return_tokens_as_token_ids": True}).encode()
+        answer = self.ask(
+            "completions", {**body, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        )
+        return sorted(answer["choices"], key=lambda choice: choice["index"])
+
+    def ask(self, path, body=None):
+        data = body and json.dumps(body).encode()
         request = Request(
-            f"http://127.0.0.1:{self.port}/v1/completions", data, {"Content-Type": "application/json"}
+            f"http://127.0.0.1:{self.port}/v1/{path}", data, {"Content-Type": "application/json"}
         )
         with urlopen(request, timeout=120) as response:
-            return sorted(json.load(response)["choices"], key=lambda choice: choice["index"])
+            return json.load(response)
+
+    def await_status(self, status):
+        deadline = time.monotonic() + RECOVERY_TIMEOUT_S
+        while (engine := self.ask("fault_tolerance/status")["engines"][0])["status"] != status:
+            assert time.monotonic() < deadline, f"{engine}\n{self.log.read_text()[-6000:]}"
+            time.sleep(0.2)
+        return engine
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +167,20 @@ def assert_same_greedy_tokens(answers, expected):
                 break
 
 
+def stall_and_retry(pair, prompts):
+    """The buffers are reset under graphs that were captured before."""
+    os.killpg(pair[1].process.pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(pair[0].complete, prompts)  # vLLM aborts it.
+        assert len(pair[0].await_status("unhealthy")["mask"]) == 2
+    os.killpg(pair[1].process.pid, signal.SIGCONT)
+    pair[1].await_status("unhealthy")
+    for server in pair:
+        server.ask("fault_tolerance/apply", {"instruction": "retry", "request_id": "first"})
+    for server in pair:
+        server.await_status("healthy")
+
+
 @pytest.mark.parametrize("setup", SETUPS)
 def test_two_ranks_give_the_tokens_of_a_single_server(servers, setup):
     model, _, expected_class = SETUPS[setup]
@@ -159,6 +194,8 @@ def test_two_ranks_give_the_tokens_of_a_single_server(servers, setup):
     long, *short = [[choose.randrange(VOCABULARY) for _ in range(n)] for n in (2 * CHUNK + 22, *range(3, 11))]
     for server, prompts in ((pair[0], [long]), (pair[1], short[:1])):  # The other rank is idle.
         assert_same_greedy_tokens(server.complete(prompts), single.complete(prompts))
+    if setup == "fault-tolerance":
+        stall_and_retry(pair, short[:1])
     batches = (short[:4], short[4:])
     with ThreadPoolExecutor(2) as threads:
         for answers, prompts in zip(list(threads.map(Server.complete, pair, batches)), batches, strict=True):
