@@ -16,7 +16,7 @@ TOKENS, HIDDEN, EXPERTS, TOPK, RANKS_PER_NODE = 128, 7168, 256, 8, 8
 NIC_BYTES_PER_US, NVLINK_BYTES_PER_US = 45_000, 160_000
 NETWORK_LATENCY_US, NVLINK_LATENCY_US, EXTRA_KERNEL_US = 5, 2, 2
 # Send and receive at 8 ranks, from docs/performance.md.
-KERNELS_US = {"dispatch": 14.7, "combine": 21.5}
+KERNELS_US = {"dispatch": 14.1, "combine": 21.3}
 EXTRA_KERNELS = {"dispatch": 4, "combine": 3}
 LEAST_PART_BYTES = 32 << 10
 # Published by DeepEP, for H800 with a 400 Gb/s NIC each.
