@@ -12,6 +12,11 @@ __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ int warps_per_block() { return blockDim.x / kWarpSize; }
 __device__ __forceinline__ unsigned lanes_below() { return (1u << lane_index()) - 1; }
 
+// The lanes below this one that hold the same value.
+__device__ __forceinline__ unsigned twins_below(int value) {
+  return __match_any_sync(kAllLanes, value) & lanes_below();
+}
+
 // Shows the compiler that the lanes agree, so that a loop over it needs no code for divergent warps.
 __device__ __forceinline__ int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 

@@ -99,7 +99,7 @@ class Targets {
  public:
   Targets() = default;
   __device__ __forceinline__ explicit Targets(int peer)
-      : peer_(max(peer, 0)), is_first_(!(__match_any_sync(kAllLanes, peer) & lanes_below()) & (peer >= 0)) {}
+      : peer_(max(peer, 0)), is_first_(!twins_below(peer) & (peer >= 0)) {}
 
   // Calls `visit(offset)` in the whole warp, once for each that takes rows. Several offsets are fetched
   // together, or each store would wait for its own.

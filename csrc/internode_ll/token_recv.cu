@@ -5,7 +5,7 @@ namespace ll_ep::internode_ll {
 
 // Once for each expert that some lane holds.
 __device__ __forceinline__ void count_token(const TokenRecv& params, int expert) {
-  const bool repeated = __match_any_sync(kAllLanes, expert) & lanes_below();
+  const bool repeated = twins_below(expert);
   const Counters<int>& counts = params.cumulative_counts;
   if (expert >= 0 && !repeated)
     ptx::add_between_blocks(

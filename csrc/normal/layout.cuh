@@ -7,9 +7,7 @@
 namespace ll_ep::normal {
 
 // Whether this lane is the first of those that hold its value.
-__device__ __forceinline__ bool is_first_with(int value) {
-  return !(__match_any_sync(kAllLanes, value) & lanes_below()) && value != kAbsent;
-}
+__device__ __forceinline__ bool is_first_with(int value) { return !twins_below(value) && value != kAbsent; }
 
 // `counts` is shared memory, with room for all of `p.counts`.
 __device__ __forceinline__ void lay_out_tokens(const LayoutParams& p, int* counts) {

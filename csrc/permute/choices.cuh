@@ -24,7 +24,7 @@ __device__ __forceinline__ unsigned routed_lanes(const Choice& choice) {
 
 // The lanes that are the first to name their row.
 __device__ __forceinline__ unsigned first_lanes(const Choice& choice) {
-  const unsigned earlier_twins = __match_any_sync(kAllLanes, choice.row) & lanes_below();
+  const unsigned earlier_twins = twins_below(choice.row);
   return __ballot_sync(kAllLanes, choice.row != kNoRow && !earlier_twins);
 }
 
