@@ -13,6 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from ...common.errors import Unreachable
+from ...common.exiting import skip_native_exit_handlers
 from ...native._comm import STRIDE_BYTES
 from ..driver import call
 from ..region import Region
@@ -164,8 +165,13 @@ class Network:
         except RuntimeError as error:
             error.add_note(WHERE_THE_CAUSE_IS)
             raise
-        self._world.is_stuck = False
-        return result
+        else:
+            self._world.is_stuck = False
+            return result
+        finally:
+            if self._world.is_stuck:
+                # A thread may be left in NVSHMEM's bootstrap, which its exit handler would unload.
+                skip_native_exit_handlers()
 
 
 def cubin_for(source: str, device: int) -> bytes:
