@@ -22,7 +22,7 @@ class Deadline {
   // The limit counts again from the next pause.
   __device__ __forceinline__ void renew() { start_ = 0; }
 
-  __device__ __forceinline__ int64_t waited_ns() const { return ptx::wall_clock_ns() - start_; }
+  __device__ __forceinline__ int64_t waited_ns() const { return start_ ? ptx::wall_clock_ns() - start_ : 0; }
 
  private:
   static constexpr unsigned kPauseNs = 20;

@@ -46,10 +46,12 @@ struct Grid {
   int blocks;
   int warps = 0;
   int shared_bytes = 0;
+  int items;
+  int roles = 1;  // Sets of `blocks`, which blockIdx.y tells apart.
 
   // A warp per item where they fit, on up to `max_blocks`, besides `spare_warps` with other duties.
-  Grid(int items, int max_blocks, int spare_warps)
-      : blocks(std::clamp(ceil_div(items, kRun), 1, max_blocks)) {
+  Grid(int work_items, int max_blocks, int spare_warps)
+      : blocks(std::clamp(ceil_div(work_items, kRun), 1, max_blocks)), items(work_items) {
     const int working_warps = ceil_div(items, blocks * kRun) * kRun;
     widen_to(working_warps + spare_warps);
     if (working_warps >= kBusyWarps) widen_to(kLoneWarps);
@@ -64,10 +66,11 @@ struct Grid {
   void widen_to(int least_warps) { warps = ceil_div(std::clamp(least_warps, warps, kMaxWarps), kRun) * kRun; }
 };
 
-inline bool can_launch_dependents(int device) {
+// Whether the device runs code for sm_90 or later. From a build for older GPUs, even a new one does not.
+inline bool runs_hopper_code(int device) {
   int major;
   check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  return major >= 9;
+  return major >= 9 && std::max({__CUDA_ARCH_LIST__}) >= 900;
 }
 
 struct Launcher {
@@ -83,7 +86,7 @@ struct Launcher {
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(grid.blocks);
+    config.gridDim = dim3(grid.blocks, grid.roles);
     config.blockDim = dim3(grid.warps * kWarpSize);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream;

@@ -5,6 +5,12 @@
 
 namespace ll_ep::ptx {
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kIsHopperOrLater = true;
+#else
+constexpr bool kIsHopperOrLater = false;
+#endif
+
 __device__ __forceinline__ Words<uint32_t> load_acquire(const Words<uint32_t>* source) {
   Words<uint32_t> v;
   asm volatile("ld.acquire.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -55,6 +61,10 @@ __device__ __forceinline__ uint64_t load_relaxed(const uint64_t* source) {
 
 __device__ __forceinline__ void store_relaxed(uint64_t* target, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ void clear_if_equal(uint64_t* target, uint64_t value) {
+  asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], %0, 0;" : "+l"(value) : "l"(target) : "memory");
 }
 
 // For words that other blocks of the same kernel may be writing.
@@ -140,6 +150,12 @@ __device__ __forceinline__ T* pinned(T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
+}
+
+// Hides where a value came from, so that the compiler joins no branch on it with an earlier one.
+__device__ __forceinline__ int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 __device__ __forceinline__ uint64_t wall_clock_ns() {

@@ -23,6 +23,7 @@ inline void bind_classes(py::module_& module) {
       .def(py::init<const Endpoint&, py::object, py::object, py::object>())
       .def_property_readonly("handles", &Plan::handles)
       .def_property_readonly("remote_rows_bytes", &Plan::remote_rows_bytes)
+      .def("has_flags", &Plan::has_flags)
       .def("rows_in_place", &Plan::rows_in_place)
       .def("dispatch", &Plan::dispatch, WithoutGil())
       .def("dispatch_tokens", &Plan::dispatch_tokens, WithoutGil())

@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(kWarpsToReady<Rows>* kWarpSize, 1)
   ptx::wait_for_previous_kernel();
   const uint64_t receipt = *params.handle.receipt;
   const bool is_whole = params.shape.is_whole(receipt);
-  const uint32_t routes = is_whole ? receipt : 0;
-  gather_credits<kCombine>(window, send);
-  open_send<kCombine>(window);
+  const uint32_t routes = is_whole ? receipt & ~kInCells : 0;
+  gather_credits<kCombine, Delivery::kStamps>(window, send);
+  open_send<kCombine, Delivery::kStamps>(window);
 
   bool finished = true;
 #pragma unroll 1
@@ -66,9 +66,12 @@ __global__ void __launch_bounds__(kWarpsToReady<Rows>* kWarpSize, 1)
 
   const Header header{params.shape.combine_signature(is_whole), static_cast<uint32_t>(*params.handle.epoch),
                       static_cast<int>(gridDim.x)};
-  if (blockIdx.x == 0) announce<kCombine>(window, send, header, params.epoch);
+  if (blockIdx.x == 0) {
+    announce<kCombine>(window, to_own_peer(window, send), header);
+    hand_over<kCombine, Delivery::kStamps>(window, send, params.handle, params.epoch);
+  }
   if (__syncthreads_and(finished)) {
-    close_send<kCombine>(window, send, gridDim.x);
+    finish_send<kCombine, Delivery::kStamps>(window, params.cells, send, gridDim.x);
   } else if (threadIdx.x < window.ranks) {
     set_mask(window, threadIdx.x, kFaulty);  // Peers must find this rank silent, and not sum unfinished rows.
   }
@@ -83,10 +86,9 @@ auto signalled_send_for(Format format, bool is_weighted) {
 
 void launch_combine_send_signalled(const Launcher& launcher, CombineSend params) {
   complete(params);
-  launcher.launch(
-      signalled_send_for(params.shape.format, params.shape.is_weighted),
-      Grid::of(std::min(launcher.max_sms, kStamps), params.shape.is_weighted ? kSummingWarps : kRoomyWarps),
-      params);
+  params.working_blocks = std::min(launcher.max_sms, kStamps);
+  launcher.launch(signalled_send_for(params.shape.format, params.shape.is_weighted),
+                  Grid::of(params.working_blocks, warps_to_ready(params.shape.is_weighted)), params);
 }
 
 void preload_combine_send_signalled() { preload_each_combine_kind(signalled_send_for); }

@@ -1,9 +1,11 @@
 // Dispatch's wire formats. Each turns a chunk of a BF16 row, held by one warp, into the bytes that travel:
 // load(), encode() and aim() at a row once, then store() to that row on any number of peers.
+// for_each_value() takes the place of the last two, for a row that travels in cells.
 #pragma once
 
 #include "comm/peer_link.cuh"
 #include "common/formats.cuh"
+#include "internode_ll/cells.h"
 
 namespace ll_ep::internode_ll {
 
@@ -41,6 +43,12 @@ class Bf16Chunk {
     uint4* const values = peer.from(values_);
     if (has_low_) values[0] = low_;
     if (has_high_) values[kWarpSize] = high_;
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_value(unsigned hidden, uint32_t, Visit visit) const {
+    if (first_ < hidden) visit(cell_of_vector(first_ / kBf16PerVector), low_);
+    if (first_ + kHalf < hidden) visit(cell_of_vector(first_ / kBf16PerVector) + kCellsPerRun, high_);
   }
 
  private:
@@ -176,6 +184,14 @@ class QuantisedChunk {
     uint32_t* const scale = peer.from(scale_);
     if (has_values_) *values = encoded_;
     if (scale_index_ >= 0) *scale = scale_word_;
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_value(unsigned hidden, uint32_t scales_offset, Visit visit) const {
+    constexpr unsigned kLanesPerVector = sizeof(uint4) / sizeof(Values);
+    const uint32_t pair = lane_index() % kLanesPerVector * kToSecondPair;
+    if (first_ < hidden) visit(cell_of_vector(first_ / kLaneValues / kLanesPerVector) + pair, encoded_);
+    if (scale_index_ >= 0) visit(scales_offset + scale_index_, scale_word_);
   }
 
  private:

@@ -21,6 +21,8 @@ struct Endpoint {
   using MailboxField = std::pair<int64_t, int64_t>;
 
   Window window;
+  CellLayout cells{};
+  int most_flagged_bytes = 0;  // That may return to this rank in cells. Zero if it cannot use flags.
   NetworkWindow network{};
   NetworkKernels network_kernels{};
   Launcher launcher;
@@ -36,9 +38,13 @@ struct Endpoint {
               lines(layout, "writer_region_bytes")};
     network.mailboxes = reinterpret_cast<RemoteMailbox*>(window.mailboxes + kKinds * window.ranks);
     require_room("control words", offset_of(network.mailboxes + kKinds * window.ranks),
-                 field<int64_t>(layout, "inboxes_offset"));
+                 field<int64_t>(layout, "cells_offset"));
     const DeviceGuard guard(device);
-    launcher = {device, max_sms, can_launch_dependents(device), nullptr};
+    launcher = {device, max_sms, runs_hopper_code(device), nullptr};
+    place_cells(layout);
+    preload_dispatch_send_recv();
+    preload_token_send_recv();
+    preload_combine_send_recv();
     preload_dispatch_send();
     preload_dispatch_recv();
     preload_token_send();
@@ -81,6 +87,18 @@ struct Endpoint {
   }
 
  private:
+  void place_cells(const py::object& layout) {
+    cells.inbox_size = field<uint32_t>(layout, "inbox_cells");
+    cells.combine_slots = cells.inbox(kSlots, 0, window.ranks);
+    cells.combine_slot_size = field<uint32_t>(layout, "combine_slot_cells");
+    const uint32_t count = cells.combine_slot(kSlots);
+    const Lines start = lines(layout, "cells_offset");
+    require_room("cells", count * sizeof(Cell), int64_t{window.inboxes - start} * kLineBytes);
+    cells.first = advance<Cell>(window.base, start);
+    if (count && window.ranks <= kMaxFlaggedRanks && launcher.dependent_launch)
+      most_flagged_bytes = field(layout, "most_flagged_bytes");
+  }
+
   int64_t offset_of(const void* place) const { return static_cast<const char*>(place) - window.base; }
 };
 

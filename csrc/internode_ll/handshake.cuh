@@ -1,4 +1,4 @@
-// The protocol's steps as a block runs them. Every wait on a peer is in this file or in wait_kernel.cuh.
+// A send's steps as a block runs them: it takes its turn, waits for credits, and tells its peers.
 #pragma once
 
 #include "comm/deadline.cuh"
@@ -8,13 +8,23 @@
 
 namespace ll_ep::internode_ll {
 
+// Flags have been measured from sm_90 on. For older GPUs their kernels are left empty, and are never
+// launched.
+constexpr bool kHasFlags = ptx::kIsHopperOrLater;
+
+// How a send's payload shows that it has arrived, and whether its receive is in the same kernel.
+enum class Delivery { kStamps, kFlags, kFlagsInOneKernel };
+
+template <Delivery kDelivery>
+constexpr bool kIsBuilt = kDelivery == Delivery::kStamps || kHasFlags;
+
 __device__ __forceinline__ Protocol<PeerLink> protocol_of(const Window& window) {
   return {peer_link(window), window.mailboxes};
 }
 
 // In shared memory. Thread p of a send's block deals with peer p, so a block has at least that many.
 struct Send {
-  Epoch epoch;
+  Epoch epoch, previous;                       // As in Turn.
   uint32_t number;                             // The low bits of number_of_send().
   uint32_t live_peers[kMaxRanks / kWarpSize];  // On this node, and not masked.
   // These and the remote ones, whose rows land in our own inbox, to be put from there.
@@ -50,14 +60,18 @@ __device__ __forceinline__ EpochPerSlot load_drained(const Window& window, Kind 
 }
 
 // A warp does this before it waits for any credit, or several ranks could wait for each other in a ring.
-__device__ __forceinline__ void return_credits_to_same_node_peers(const Window& window) {
+__device__ __forceinline__ void return_credits_to_same_node_peers(const Window& window, Kind kind,
+                                                                  Epoch epoch) {
   const auto protocol = protocol_of(window);
-  const EpochPerSlot drained[kKinds] = {load_drained(window, kDispatch), load_drained(window, kCombine)};
+  const EpochPerSlot others = load_drained(window, static_cast<Kind>(!kind));
+  EpochPerSlot ours = load_drained(window, kind);
+  // A receive in this very kernel marks its slot before all its blocks have left it.
+  if (in_slot(ours, slot_of(epoch)) == epoch) ours = with_slot(ours, slot_of(epoch), epoch - 1);
   protocol.link.release();
 #pragma unroll 1
   for (int peer = lane_index(); peer < window.ranks; peer += kWarpSize)
     if (!window.topology().is_remote[peer] && !is_masked(window, kDispatch, peer))
-      protocol.return_credits(peer, drained);
+      protocol.return_credits(kind, peer, ours), protocol.return_credits(!kind, peer, others);
 }
 
 template <Kind kKind>
@@ -84,7 +98,8 @@ __device__ __forceinline__ void drop_unreceived_call(const Window& window, Turn 
   }
   __syncwarp();                 // Puts every lane's acquire before the credits that follow.
   ptx::fence_between_blocks();  // And before those of a block that returns above.
-  ptx::store_relaxed(&window.state().drained[kKind].word[slot_of(turn.epoch)], turn.previous);
+  // As a credit it is worth the same as `previous`, and it shows the courier that this kernel has written it.
+  ptx::store_relaxed(&window.state().drained[kKind].word[slot_of(turn.epoch)], turn.previous + 1);
 }
 
 // The rest of gather_credits(), for a warp that finds its slot taken on some rank. Returns whether the lane's
@@ -92,7 +107,7 @@ __device__ __forceinline__ void drop_unreceived_call(const Window& window, Turn 
 template <Kind kKind>
 __device__ __noinline__ bool wait_for_credits(const Window& window, int peer, Turn turn, bool live) {
   drop_unreceived_call<kKind>(window, turn);
-  return_credits_to_same_node_peers(window);
+  return_credits_to_same_node_peers(window, kKind, turn.epoch);
   if (!live || is_masked(window, kKind, peer)) return false;
   for (Deadline deadline; !protocol_of(window).has_credit(kKind, peer, turn);) {
     if (deadline.pause(window)) continue;
@@ -124,7 +139,7 @@ class DispatchSlots {
   __device__ __forceinline__ Turn take(const Window& window, int slot) const {
     if (slot == kAnySlot && !has_history()) return number();
     const Turn turn = history().next(slot);
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
+    if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
       LocalState& state = window.state();
       ptx::store_relaxed(&state.histories[(number() + 1) % 2].words,
                          history().after(turn.epoch, slot != kAnySlot).words);
@@ -157,10 +172,26 @@ inline __device__ __noinline__ Turn take_any_slot(const Window& window) {
   return slots.take(window, kAnySlot);
 }
 
+// What thread p of a send's block knows of peer p, before the block's barrier.
+struct SendToPeer {
+  Epoch epoch = 0;
+  bool is_live = false;
+  PeerOffset offset{};
+
+  __device__ __forceinline__ Protocol<MappedLink<PeerOffset>> protocol(const Window& window) const {
+    return {{window.rank, offset}, window.mailboxes};
+  }
+};
+
+__device__ __forceinline__ SendToPeer to_own_peer(const Window& window, const Send& send) {
+  const bool is_live = threadIdx.x < window.ranks && send.is_live(threadIdx.x);
+  return {send.epoch, is_live, is_live ? send.offsets[threadIdx.x] : PeerOffset{}};
+}
+
 // The block's first threads learn the call's epoch, and wait until its slot is free on every live peer.
 // Most buffers never see a slot named, so a send that cannot name one first takes its turn to be the usual.
-template <Kind kKind, bool kMayNameSlot = false>
-__device__ __forceinline__ void gather_credits(const Window& window, Send& send, int slot = kAnySlot) {
+template <Kind kKind, Delivery kDelivery, bool kMayNameSlot = false>
+__device__ __forceinline__ SendToPeer gather_credits(const Window& window, Send& send, int slot = kAnySlot) {
   LocalState& state = window.state();
   if (warp_index() * kWarpSize < window.ranks) {
     const int peer = min(static_cast<int>(threadIdx.x), window.ranks - 1);
@@ -180,6 +211,7 @@ __device__ __forceinline__ void gather_credits(const Window& window, Send& send,
     bool live = !masked & !remote & (peer == threadIdx.x);
     const bool is_unreceived = (threadIdx.x % kKinds == kKind) & !is_slot_free(drained, turn);
     if (threadIdx.x == 0) send.epoch = turn.epoch, send.number = number;
+    if (kDelivery != Delivery::kStamps && threadIdx.x == 0) send.previous = turn.previous;
     if (LL_EP_UNLIKELY(__any_sync(kAllLanes, (live & !ready) | is_unreceived))) {
       live = wait_for_credits<kKind>(window, peer, turn, live);
       drained = load_drained(window, static_cast<Kind>(threadIdx.x % kKinds));
@@ -190,15 +222,24 @@ __device__ __forceinline__ void gather_credits(const Window& window, Send& send,
       send.live_peers[warp_index()] = live_peers, send.row_takers[warp_index()] = row_takers;
     send.offsets[threadIdx.x] = remote ? PeerOffset::to_ourselves() : offset;
     if (threadIdx.x < kKinds) send.drained[threadIdx.x] = drained;
+    return {turn.epoch, live, offset};
   }
+  return {};
+}
+
+// One thread of each block calls it, once the whole block has read the counter.
+template <Kind kKind, Delivery kDelivery>
+__device__ __forceinline__ void count_block(const Window& window) {
+  constexpr int kRoles = kDelivery == Delivery::kFlagsInOneKernel ? 2 : 1;
+  ptx::add_between_blocks(&window.state().send_counters[kKind],
+                          share_of_counter(blockIdx.x + blockIdx.y % kRoles, gridDim.x * kRoles));
 }
 
 // Follows gather_credits(). From here on, the whole block may read `Send` and write to live peers.
-template <Kind kKind>
+template <Kind kKind, Delivery kDelivery>
 __device__ __forceinline__ void open_send(const Window& window) {
   __syncthreads();
-  if (threadIdx.x == 0)
-    ptx::add_between_blocks(&window.state().send_counters[kKind], share_of_counter(blockIdx.x, gridDim.x));
+  if (threadIdx.x == 0) count_block<kKind, kDelivery>(window);
 }
 
 // The ranks of a token's experts. Lane k holds that of choice k, or -1.
@@ -233,136 +274,139 @@ class Targets {
   bool is_first_;
 };
 
-// One block posts the headers, and leaves the epoch where the hook will look for it.
+// One block posts the headers.
 template <Kind kKind>
-__device__ __forceinline__ void announce(const Window& window, const Send& send, Header header,
-                                         Epoch* for_hook) {
-  if (threadIdx.x >= window.ranks) return;
-  if (send.is_live(threadIdx.x)) send.protocol(window).post_header(kKind, threadIdx.x, send.epoch, header);
+__device__ __forceinline__ void announce(const Window& window, const SendToPeer& to, Header header) {
+  if (to.is_live) to.protocol(window).post_header(kKind, threadIdx.x, to.epoch, header);
+}
+
+// After open_send(), the same block leaves the epoch where the receive and later calls will look for it.
+template <Kind kKind, Delivery kDelivery>
+__device__ __forceinline__ void hand_over(const Window& window, const Send& send, const Handle& handle,
+                                          Epoch* for_receive) {
+  constexpr bool kOneKernel = kDelivery == Delivery::kFlagsInOneKernel;
   if (threadIdx.x != 0) return;
-  if constexpr (kKind == kDispatch) {
+  if constexpr (kKind == kDispatch && !kOneKernel) {
     // With the handle's receipt, which lies behind its epoch.
-    *reinterpret_cast<Words<uint64_t>*>(for_hook) = {{send.epoch, Handle::kNotReceived}};
+    *reinterpret_cast<Words<uint64_t>*>(for_receive) = {{send.epoch, Handle::kNotReceived}};
   } else {
-    *for_hook = send.epoch;
+    *for_receive = send.epoch;
+  }
+  if constexpr (kKind == kDispatch && kOneKernel) {
+    *handle.nan_slices() = 0;
+    ptx::fence_between_blocks();
+  }
+  if (kOneKernel) ptx::store_relaxed(&window.state().opened.word[kKind], send.epoch);
+}
+
+// Whether the rows of this dispatch are still held in their slot.
+__device__ __forceinline__ bool is_held(const DispatchSlots& slots, Epoch dispatch) {
+  return slots.history().last(slot_of(dispatch)) == dispatch && slots.history().is_held(slot_of(dispatch));
+}
+
+// One thread of their combine frees that slot, once the others have looked.
+__device__ __forceinline__ void release_held_slot(const Window& window, Epoch dispatch) {
+  DispatchSlots slots;
+  slots.load(window);
+  window.state().histories[slots.number() % 2] = slots.history().after(dispatch, false);
+  ptx::store_relaxed(&window.state().drained[kDispatch].word[slot_of(dispatch)], dispatch);
+}
+
+// A flag keeps 31 bits of the epoch. So now and then a thread clears the ancient ones among a few cells, in
+// rotation. A swap cannot undo a write that lands meanwhile.
+constexpr uint32_t kSendsPerClearing = 1024, kCellsPerClearing = 8;
+
+inline __device__ __noinline__ void clear_ancient_flags(const CellLayout& cells, Kind kind,
+                                                        const Send& send) {
+  const uint32_t first = kind == kDispatch ? 0 : cells.combine_slots;
+  const uint32_t count = kind == kDispatch ? cells.combine_slots : kSlots * cells.combine_slot_size;
+#pragma unroll 1
+  for (uint32_t i = 0; i < kCellsPerClearing && count; ++i) {
+    Cell* const place =
+        cells.first + first + (send.number / kSendsPerClearing * kCellsPerClearing + i) % count;
+    const Cell cell = ptx::load_relaxed(place);
+    if (is_ancient(flag_in(cell), flag_of(send.epoch))) ptx::clear_if_equal(place, cell);
   }
 }
 
-// NVFP4's global scale is part of the payload. One block posts it.
-__device__ __forceinline__ void post_global_scale(const Window& window, const Send& send,
-                                                  const float* scale) {
-  if (threadIdx.x >= window.ranks || !send.is_live(threadIdx.x)) return;
-  const auto protocol = send.protocol(window);
-  protocol.link.signal(threadIdx.x, &protocol.from(window.rank, kDispatch).global_scales[slot_of(send.epoch)],
-                       __float_as_uint(scale ? *scale : 1.0f));
+// The threads that return a send's credits call it, whether or not that send has flags.
+template <Kind kKind>
+__device__ __forceinline__ void age_flags(const Window& window, const CellLayout& cells, const Send& send,
+                                          uint32_t number, int peer) {
+  if (kHasFlags && LL_EP_UNLIKELY(number % kSendsPerClearing == 0 && peer == window.rank))
+    clear_ancient_flags(cells, kKind, send);
 }
 
-// A combine's first thread frees the slot in which its dispatch's rows were read, between gather_credits()
-// and open_send(), so that this send returns the credit. False if the rows were no longer held.
-__device__ __forceinline__ bool release_held_slot(const Window& window, Send& send,
-                                                  const DispatchSlots& slots, Epoch dispatch) {
-  const int slot = slot_of(dispatch);
-  if (slots.history().last(slot) != dispatch || !slots.history().is_held(slot)) return false;
-  window.state().histories[slots.number() % 2] = slots.history().after(dispatch, false);
-  ptx::store_relaxed(&window.state().drained[kDispatch].word[slot], dispatch);
-  send.drained[kDispatch].word[slot] = dispatch;
-  return true;
-}
+// A send with flags needs a fence for its credits alone. This warp starts it with the kernel, in the last
+// block, which sends no payload if SMs allow.
+struct Courier {
+  __device__ __forceinline__ static bool is_this_block() { return blockIdx.x == gridDim.x - 1; }
+  __device__ __forceinline__ static bool is_this_warp(const Window& window) {
+    return is_this_block() && follows_the_peer_warps(window);
+  }
+
+  // Between wait_for_previous_kernel() and open_send().
+  __device__ __forceinline__ static void set_out(const Window& window) {
+    if (is_this_warp(window)) peer_link(window).release();
+  }
+
+  // Its warp calls it after open_send().
+  template <Kind kKind>
+  __device__ __forceinline__ static void deliver(const Window& window, const CellLayout& cells,
+                                                 const Send& send, int stamps) {
+    // A block that has dropped a call returns that credit itself, since it takes a later fence.
+    const bool has_dropped = in_slot(send.drained[kKind], slot_of(send.epoch)) > send.previous;
+    const auto protocol = send.protocol(window);
+#pragma unroll 1
+    for (int peer = lane_index(); peer < window.ranks; peer += kWarpSize) {
+      if (!send.is_live(peer)) continue;
+      protocol.return_credits(!kKind, peer, send.drained[!kKind]);
+      if (!has_dropped) protocol.return_credits(kKind, peer, send.drained[kKind]);
+      protocol.refresh_stamp(kKind, peer, send.epoch, stamps, send.number);
+      age_flags<kKind>(window, cells, send, send.number, peer);
+    }
+  }
+};
 
 // Tells every live peer that this block's payload is complete. Only the first `stamps` blocks call it.
-// The same fence returns the credits for all that earlier kernels drained, so a receive needs no fence.
-template <Kind kKind>
-__device__ __forceinline__ void close_send(const Window& window, const Send& send, int stamps) {
-  const int peer = threadIdx.x;
-  const bool signals = peer < window.ranks && send.is_live(peer);
-  // Read before the fence, so that only stores follow it.
-  const Epoch epoch = send.epoch;
-  const uint32_t number = send.number;
-  const EpochPerSlot drained[kKinds] = {send.drained[kDispatch], send.drained[kCombine]};
-  const Protocol<MappedLink<PeerOffset>> protocol{{window.rank, signals ? send.offsets[peer] : PeerOffset{}},
-                                                  window.mailboxes};
+// The same fence can return the credits for all that earlier kernels drained, so a receive needs no fence.
+template <Kind kKind, bool kReturnsCredits>
+__device__ __forceinline__ void close_send(const Window& window, const CellLayout& cells, const Send& send,
+                                           int stamps) {
+  // Read before the fence, so that only stores follow it. The other warps must not hold up the barrier.
+  SendToPeer to;
+  uint32_t number;
+  EpochPerSlot drained[kKinds];
+  if (threadIdx.x < window.ranks) {
+    to = to_own_peer(window, send), number = send.number;
+    for (int kind = 0; kind < kKinds; ++kind) drained[kind] = send.drained[kind];
+  }
   // No sooner: its blocks would crowd onto the SMs that a send leaves free, which a GEMM beside it may need.
   ptx::admit_next_kernel();
   __syncthreads();
-  if (!signals) return;
+  if (!to.is_live) return;
+  const int peer = threadIdx.x;
+  const auto protocol = to.protocol(window);
   protocol.link.release();
-  protocol.post_stamp(kKind, peer, epoch, blockIdx.x);
-  if (blockIdx.x != 0) return;
-  protocol.refresh_stamp(kKind, peer, epoch, stamps, number);
-  protocol.return_credits(peer, drained);
+  protocol.post_stamp(kKind, peer, to.epoch, blockIdx.x);
+  if (!kReturnsCredits || blockIdx.x != 0) return;
+  protocol.refresh_stamp(kKind, peer, to.epoch, stamps, number);
+  for (int kind = 0; kind < kKinds; ++kind) protocol.return_credits(kind, peer, drained[kind]);
+  age_flags<kKind>(window, cells, send, number, peer);
+}
+
+// How every block of every send ends, once its payload is written.
+template <Kind kKind, Delivery kDelivery>
+__device__ __forceinline__ void finish_send(const Window& window, const CellLayout& cells, const Send& send,
+                                            int stamps) {
+  constexpr bool kHasCourier = kDelivery != Delivery::kStamps;
+  if (kHasCourier && Courier::is_this_warp(window)) Courier::deliver<kKind>(window, cells, send, stamps);
+  if (!kHasCourier || static_cast<int>(blockIdx.x) < stamps)
+    close_send<kKind, !kHasCourier>(window, cells, send, stamps);
 }
 
 // threadIdx.y is zero, which the compiler cannot know. Given one address for all lanes, it would move the
 // value to a uniform register, and so wait for it before it issues the loads that follow.
 __device__ __forceinline__ Epoch load_epoch(const Epoch* epoch) { return epoch[threadIdx.y]; }
-
-// The rest of watch_peers(), for a peer that is late or disagrees.
-template <Kind kKind>
-__device__ __forceinline__ bool wait_for_peer(const Window& window, int peer, Epoch epoch, Header expected,
-                                              Counters<int64_t> waited_ns, Deadline& deadline,
-                                              Header& header) {
-  // A later send has taken the slot, and so has replaced at least this rank's own header.
-  if (!__all_sync(kAllLanes, is_still_in_its_slot<kKind>(window, epoch))) return false;
-  bool arrived, in_time;
-  do {
-    in_time = __all_sync(kAllLanes, deadline.pause(window));
-    arrived =
-        __all_sync(kAllLanes, protocol_of(window).has_arrived(kKind, peer, epoch, lane_index(), header));
-  } while (!arrived && in_time);
-
-  const bool same_shape = header.signature == expected.signature;
-  const bool sound = arrived && agrees<kKind>(header, expected);
-  if (lane_index() == 0) {
-    if (blockIdx.x == 0) waited_ns.add(peer, deadline.waited_ns());
-    constexpr Phase kPhase = kKind == kDispatch ? Phase::kDispatchReceive : Phase::kCombineReceive;
-    if (kKind == kCombine && arrived && header.signature == kLostDispatchSignature) {
-      // That peer is still in step, so it is not masked.
-      if (blockIdx.x == 0)
-        publish(window, window.report->lost_dispatch, {Cause::kLostDispatch, kPhase, epoch, peer});
-    } else if (!sound) {
-      const Cause cause = !arrived ? Cause::kSilence : same_shape ? Cause::kOtherHandle : Cause::kOtherShape;
-      const int64_t ours = same_shape ? expected.detail : expected.signature;
-      const int64_t theirs = same_shape ? header.detail : header.signature;
-      mask_peer(window, peer, {cause, kPhase, epoch, ours, theirs});
-    }
-  }
-  return sound;
-}
-
-// Waits until the call has arrived from every peer, or that peer is masked. A warp watches a peer, and
-// then calls `on_verdict(peer, present, header)`. If it is absent, `on_absence(peer)` comes first, which
-// keeps that code off the usual path. The caller follows it with a barrier. `dispatch` is the one that a
-// combine answers.
-template <Kind kKind, typename OnVerdict, typename OnAbsence>
-__device__ __forceinline__ void watch_peers(const Window& window, const Epoch* epoch_of_call,
-                                            uint64_t signature, const Epoch* dispatch,
-                                            Counters<int64_t> waited_ns, OnVerdict on_verdict,
-                                            OnAbsence on_absence) {
-  static_assert(kStampGroups == kWarpSize);
-  Deadline deadline;
-#pragma unroll 1
-  for (int peer = uniform_warp_index(); peer < window.ranks; peer += warps_per_block()) {
-    // Loaded with the mailbox. Given them earlier, the compiler works on them first, and so waits twice.
-    const Epoch epoch = ptx::load_between_blocks(epoch_of_call + threadIdx.y);
-    Header expected{signature};
-    if (kKind == kCombine) expected.detail = ptx::load_between_blocks(dispatch + threadIdx.y);
-    Header header;
-    const bool masked = is_masked(window, kKind, peer);
-    const bool arrived = protocol_of(window).has_arrived(kKind, peer, epoch, lane_index(), header);
-    bool present = __all_sync(kAllLanes, arrived & !masked & agrees<kKind>(header, expected));
-    if (LL_EP_UNLIKELY(!present)) {
-      if (!__any_sync(kAllLanes, masked))
-        present = wait_for_peer<kKind>(window, peer, epoch, expected, waited_ns, deadline, header);
-      if (!present) on_absence(peer);
-    }
-    on_verdict(peer, present, header);
-  }
-}
-
-// Only a later kernel reads this, and by then the slot is drained.
-template <Kind kKind>
-__device__ __forceinline__ void mark_drained(const Window& window, Epoch epoch) {
-  if (blockIdx.x == 0 && threadIdx.x == 0) window.state().drained[kKind].word[slot_of(epoch)] = epoch;
-}
 
 }  // namespace ll_ep::internode_ll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/arguments.h"
+#include "internode_ll/cells.h"
 #include "internode_ll/window.h"
 #include "internode_ll/wire.h"
 
@@ -66,7 +67,7 @@ struct PickOutputs {
 
 // Each 64 bytes of these that a kernel touches is a cache miss, so the rarely used come last.
 // A dispatch's receive has its handle's epoch first, so that its first poll waits for one miss only.
-// The launchers fill the splits and divisors.
+// The launchers fill the splits, the divisors and the numbers of blocks.
 
 struct DispatchSend {
   Window window;
@@ -78,9 +79,11 @@ struct DispatchSend {
   int tokens;
   Divisor chunks;
   Divisor token_lanes;  // The routing's threads for each token.
+  int token_blocks;
   const float* weights;
   const float* global_scale;
   int* pending_counts;  // The receive's, if it is left to a hook.
+  CellLayout cells;
 };
 
 struct DispatchRecv {
@@ -94,6 +97,8 @@ struct DispatchRecv {
   RowSplit split;
   Counters<int> cumulative_counts;
   Counters<int64_t> waited_ns;
+  CellLayout cells;
+  RowSplit flagged_split;
 };
 
 struct TokenSend {
@@ -110,8 +115,10 @@ struct TokenSend {
   TokenPlaces places;
   PickOutputs picks;
   const float* global_scale;
+  int working_blocks;
   RowSplit split;
   Divisor parts;
+  CellLayout cells;
 };
 
 struct TokenRecv {
@@ -124,9 +131,11 @@ struct TokenRecv {
   PickOutputs picks;
   Lines source_size;  // As in TokenPlaces.
   RowSplit split;
-  uint32_t cap;
+  Divisor cap;
   Counters<int> cumulative_counts;
   Counters<int64_t> waited_ns;
+  CellLayout cells;
+  RowSplit flagged_split;
 };
 
 struct CombineSend {
@@ -137,10 +146,12 @@ struct CombineSend {
   ExpertRows x;
   RowSplit split;
   uint32_t max_rows;
+  int working_blocks;
   char* remote_rows;  // Where compressed or summed rows wait to be put. Otherwise null.
   RowSignals signals;
   uint4* pending_sums;  // The receive's, if it is left to a hook.
   uint32_t pending_vectors;
+  CellLayout cells;
 };
 
 struct CombineRecv {
@@ -154,6 +165,14 @@ struct CombineRecv {
   char* out;
   Divisor chunks;
   Counters<int64_t> waited_ns;
+  CellLayout cells;
+};
+
+// A whole call in one kernel.
+template <typename SendParams, typename ReceiveParams>
+struct SendRecv {
+  SendParams send;
+  ReceiveParams receive;
 };
 
 struct WaitKernel {

@@ -1,12 +1,14 @@
 // Which kernels a call launches, and with what.
 #pragma once
 
+#include "internode_ll/flag_choice.h"
 #include "internode_ll/handle_layout.h"
 #include "internode_ll/sent_call.h"
 
 namespace ll_ep::internode_ll {
 
-// All that calls of one shape share, worked out once. Each of its calls launches a send.
+// All that calls of one shape share, worked out once. Each of its calls launches a send, which takes
+// the receive along if that is faster and the call is not `deferred`.
 class Plan {
  public:
   Plan(const Endpoint& endpoint, const py::object& shape, const py::object& wire, const py::object& scales)
@@ -14,9 +16,13 @@ class Plan {
         shape_(shape_of(endpoint.window, shape, wire)),
         scales_{nullptr, field<uint32_t>(scales, "expert_stride"), field<uint32_t>(scales, "word_stride"),
                 field<uint32_t>(scales, "tile_stride")},
-        handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers) {}
+        handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers),
+        flags_(endpoint, shape_) {}
 
   const HandleLayout& handles() const { return handles_; }
+
+  // A dispatch and its combine must be given the same answer.
+  bool has_flags(int tokens, bool is_deferred) const { return flags_.has_flags(tokens, is_deferred); }
 
   // Room for a combine's rows to wait in until they are put.
   size_t remote_rows_bytes() const {
@@ -30,19 +36,28 @@ class Plan {
     return {start + token_places(0).values, start + token_places(0).scales};
   }
 
-  SentCall dispatch(Address stream, Address memory, int tokens, Address x, int64_t token_stride, Address ids,
-                    bool wide_ids, Address weights, Address global_scale, Address values, Address scales,
-                    Address counts, bool is_deferred, Address cumulative, int64_t cumulative_stride,
-                    Address waited, int64_t waited_stride) const {
+  SentCall dispatch(Address stream, Address memory, int tokens, bool has_flags, Address x,
+                    int64_t token_stride, Address ids, bool wide_ids, Address weights, Address global_scale,
+                    Address values, Address scales, Address counts, bool is_deferred, Address cumulative,
+                    int64_t cumulative_stride, Address waited, int64_t waited_stride) const {
     const Window& window = endpoint_.window;
     const Handle handle = handles_.at(at(memory));
     const Ids choices{at<int>(ids), wide_ids};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
-    launch_dispatch_send(
-        endpoint_.on(stream),
-        {window, shape_, handle, at<uint4>(x), vectors(token_stride), choices, tokens, Divisor{}, Divisor{},
-         at<float>(weights), at<float>(global_scale), is_deferred ? at<int>(counts) : nullptr});
-    put_dispatch(stream, handle, choices, nullptr, tokens);
+    const Expected expected = expect(tokens, has_flags);
+    const DispatchSend send{window,
+                            shape_,
+                            handle,
+                            at<uint4>(x),
+                            vectors(token_stride),
+                            choices,
+                            tokens,
+                            {},
+                            {},
+                            {},
+                            at<float>(weights),
+                            at<float>(global_scale),
+                            is_deferred ? at<int>(counts) : nullptr,
+                            flags_.dispatch_cells()};
     const DispatchRecv receive{
         handle.epoch,
         window,
@@ -53,25 +68,46 @@ class Plan {
         at<int>(counts),
         {},
         {at<int>(cumulative), cumulative_stride},
-        {at<int64_t>(waited), waited_stride}};
-    return {endpoint_, receive, handle.epoch, expected_routes(tokens)};
+        {at<int64_t>(waited), waited_stride},
+        flags_.dispatch_cells()};
+    if (!is_deferred && expected.has_flags &&
+        launch_dispatch_send_recv(endpoint_.on(stream), {send, receive}, expected))
+      return {endpoint_, SentCall::Received{}, nullptr, expected};
+    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
+    launch_dispatch_send(endpoint_.on(stream), send, expected.has_flags);
+    put_dispatch(stream, handle, choices, nullptr, tokens);
+    return {endpoint_, receive, handle.epoch, expected};
   }
 
-  SentCall dispatch_tokens(Address stream, Address memory, int tokens, int slot, bool wide_ids,
-                           int64_t token_bytes, Address global_scale, Address values, Address scales,
-                           Address ids, Address weights, Address received_values, Address received_scales,
-                           Address received_ids, Address received_weights, Address cumulative,
-                           int64_t cumulative_stride, Address waited, int64_t waited_stride) const {
+  SentCall dispatch_tokens(Address stream, Address memory, int tokens, bool has_flags, int slot,
+                           bool wide_ids, int64_t token_bytes, Address global_scale, Address values,
+                           Address scales, Address ids, Address weights, Address received_values,
+                           Address received_scales, Address received_ids, Address received_weights,
+                           bool is_deferred, Address cumulative, int64_t cumulative_stride, Address waited,
+                           int64_t waited_stride) const {
     const Window& window = endpoint_.window;
     const Handle handle = handles_.at(at(memory));
     const Ids choices{at<int>(ids), wide_ids};
     const PickOutputs picks{at(received_ids), wide_ids, at<float>(received_weights)};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
     const TokenPlaces places = token_places(window.rank);
-    launch_token_send(endpoint_.on(stream),
-                      {window, shape_, handle, at(values), token_bytes, at<uint32_t>(scales), choices,
-                       at<float>(weights), tokens, slot, places, picks, at<float>(global_scale)});
-    put_dispatch(stream, handle, choices, at<float>(weights), tokens);
+    const Expected expected = expect(tokens, has_flags);
+    const TokenSend send{window,
+                         shape_,
+                         handle,
+                         at(values),
+                         token_bytes,
+                         at<uint32_t>(scales),
+                         choices,
+                         at<float>(weights),
+                         tokens,
+                         slot,
+                         places,
+                         picks,
+                         at<float>(global_scale),
+                         {},
+                         {},
+                         {},
+                         flags_.dispatch_cells()};
     const TokenRecv receive{handle.epoch,
                             window,
                             shape_,
@@ -83,15 +119,22 @@ class Plan {
                             {},
                             {},
                             {at<int>(cumulative), cumulative_stride},
-                            {at<int64_t>(waited), waited_stride}};
-    return {endpoint_, receive, handle.epoch, expected_routes(tokens)};
+                            {at<int64_t>(waited), waited_stride},
+                            flags_.dispatch_cells()};
+    if (!is_deferred && expected.has_flags &&
+        launch_token_send_recv(endpoint_.on(stream), {send, receive}, expected))
+      return {endpoint_, SentCall::Received{}, nullptr, expected};
+    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
+    launch_token_send(endpoint_.on(stream), send, expected.has_flags);
+    put_dispatch(stream, handle, choices, at<float>(weights), tokens);
+    return {endpoint_, receive, handle.epoch, expected};
   }
 
-  SentCall combine(Address stream, Address memory, int tokens, Address epoch, Address x,
+  SentCall combine(Address stream, Address memory, int tokens, bool has_flags, Address epoch, Address x,
                    int64_t expert_stride, int64_t row_stride, Address remote_rows, Address ids, bool wide_ids,
-                   Address weights, Address out, bool spoils_out, Address waited, int64_t waited_stride,
-                   int sms, Address signals, uint32_t signals_per_expert, int block_rows,
-                   uint32_t threshold) const {
+                   Address weights, Address out, bool is_deferred, bool spoils_out, Address waited,
+                   int64_t waited_stride, int sms, Address signals, uint32_t signals_per_expert,
+                   int block_rows, uint32_t threshold) const {
     const Window& window = endpoint_.window;
     const Handle handle = handles_.at(at(memory));
     Launcher launcher = endpoint_.on(stream);
@@ -103,21 +146,12 @@ class Plan {
                            {at<uint4>(x), vectors(expert_stride), vectors(row_stride)},
                            {},
                            {},
+                           {},
                            at(remote_rows),
                            {at<uint32_t>(signals), signals_per_expert, Divisor(block_rows), threshold},
                            at<uint4>(out),
-                           spoils_out ? tokens * vectors(shape_.hidden) : 0};
-    endpoint_.wait_for_peers(stream, Phase::kCombineSend, handle, send.epoch);
-    // Remote peers come first, since the network is the slower link, unless the send has to ready their rows.
-    const bool puts_first = !signals && !remote_rows;
-    if (puts_first) put_combine(launcher, send);
-    if (signals) {
-      launch_combine_send_signalled(launcher, send);
-    } else {
-      launch_combine_send(launcher, send, expected_routes(tokens));
-    }
-    // After the last signal, the GEMM has no more use for its SMs.
-    if (!puts_first) put_combine(signals ? endpoint_.on(stream) : launcher, send);
+                           spoils_out ? tokens * vectors(shape_.hidden) : 0,
+                           flags_.combine_cells()};
     const CombineRecv receive{window,
                               shape_,
                               handle,
@@ -127,8 +161,24 @@ class Plan {
                               tokens,
                               at(out),
                               {},
-                              {at<int64_t>(waited), waited_stride}};
-    return {endpoint_, receive, send.epoch};
+                              {at<int64_t>(waited), waited_stride},
+                              flags_.combine_cells()};
+    const Expected expected = expect(tokens, has_flags);
+    if (!is_deferred && !signals && expected.has_flags &&
+        launch_combine_send_recv(launcher, {send, receive}, expected))
+      return {endpoint_, SentCall::Received{}, nullptr, expected};
+    endpoint_.wait_for_peers(stream, Phase::kCombineSend, handle, send.epoch);
+    // Remote peers come first, since the network is the slower link, unless the send has to ready their rows.
+    const bool puts_first = !signals && !remote_rows;
+    if (puts_first) put_combine(launcher, send);
+    if (signals) {
+      launch_combine_send_signalled(launcher, send);
+    } else {
+      launch_combine_send(launcher, send, expected);
+    }
+    // After the last signal, the GEMM has no more use for its SMs.
+    if (!puts_first) put_combine(signals ? endpoint_.on(stream) : launcher, send);
+    return {endpoint_, receive, send.epoch, expected};
   }
 
  private:
@@ -183,19 +233,21 @@ class Plan {
   }
 
   void put_dispatch(Address stream, const Handle& handle, Ids ids, const float* weights, int tokens) const {
-    const auto& [window, network, network_kernels, _] = endpoint_;
+    const Window& window = endpoint_.window;
+    const NetworkWindow& network = endpoint_.network;
     if (!network.remote_peers) return;
     const Launcher launcher = endpoint_.on(stream);
     const Outbox outbox = handles_.outbox_of(handle);
     launch_route_messages(launcher, {window, network, shape_, handle, outbox, ids, weights, tokens});
-    launcher.launch(network_kernels.put_dispatch, put_grid(launcher),
+    launcher.launch(endpoint_.network_kernels.put_dispatch, put_grid(launcher),
                     PutDispatch{window, network, shape_, handle, outbox, Divisor(shape_.row_size)});
   }
 
   void put_combine(const Launcher& launcher, const CombineSend& send) const {
-    const auto& [window, network, network_kernels, _] = endpoint_;
+    const Window& window = endpoint_.window;
+    const NetworkWindow& network = endpoint_.network;
     if (!network.remote_peers) return;
-    launcher.launch(network_kernels.put_combine, put_grid(launcher),
+    launcher.launch(endpoint_.network_kernels.put_combine, put_grid(launcher),
                     PutCombine{window, network, shape_, send.handle, send.epoch, send.x, send.remote_rows,
                                Divisor(shape_.row_size)});
   }
@@ -205,15 +257,16 @@ class Plan {
     return Grid::of(std::min(network.remote_peers * network.parts, launcher.max_sms), Grid::kMaxWarps);
   }
 
-  // If every rank has as many tokens as this one.
-  int expected_routes(int tokens) const {
-    return tokens * (shape_.is_token_major() ? endpoint_.window.ranks : shape_.topk.value);
+  Expected expect(int tokens, bool has_flags) const {
+    const int ranks = endpoint_.window.ranks, per_token = shape_.is_token_major() ? ranks : shape_.topk.value;
+    return {tokens * per_token, static_cast<int>(shape_.expert_rows) / ranks * per_token, has_flags};
   }
 
   Endpoint endpoint_;
   Shape shape_;
   Scales scales_;
   HandleLayout handles_;
+  FlagChoice flags_;
 };
 
 }  // namespace ll_ep::internode_ll

@@ -19,7 +19,9 @@ constexpr int kStampGroups = kStamps / Words<uint32_t>::kCount;
 struct Header {
   uint64_t signature;  // Of the call's shape: ranks must agree on it.
   uint32_t detail;     // Dispatch: the number of entries. Combine: which dispatch it answers.
-  int stamps;  // How many blocks write payload, and so a stamp. Zero for a remote peer's packed payload.
+  // How many blocks write payload, and so a stamp. Zero where the payload proves its own arrival: a
+  // same-node peer's by its flags, and a remote peer's by its length.
+  int stamps;
 };
 
 // Two bits tell an epoch from the last one in its slot. The second word has room for more, which tell
@@ -56,16 +58,19 @@ struct LocalState {
   SlotHistory histories[2];
   alignas(128) EpochPerSlot drained[kKinds];
   uint32_t bad_id_claimed;
+  // The last call of one kernel whose send has had its credits, for the blocks that receive.
+  alignas(128) Words<Epoch> opened;
 };
 
 LL_EP_PORTABLE int mailbox_index(int writer, int kind) { return writer * kKinds + kind; }
 
-// The blocks of one send add shares that sum to kStamps, each after it has read the counter. So the
+// The blocks of one send add shares that sum to kShares, each after it has read the counter. So the
 // number moves on only when all have seen it, and none has to wait for another. It is the call's epoch,
 // unless a dispatch has named a slot.
-LL_EP_PORTABLE Epoch number_of_send(uint64_t counter) { return counter / kStamps + 1; }
+constexpr int kShares = 2 * kStamps;
+LL_EP_PORTABLE Epoch number_of_send(uint64_t counter) { return counter / kShares + 1; }
 
-LL_EP_PORTABLE int share_of_counter(int block, int blocks) { return block == 0 ? kStamps - (blocks - 1) : 1; }
+LL_EP_PORTABLE int share_of_counter(int block, int blocks) { return block == 0 ? kShares - (blocks - 1) : 1; }
 
 // Where calls take the slots in turn, whether a receive can still have this one: it has been sent, and no
 // later send has taken its slot.
@@ -83,6 +88,18 @@ LL_EP_PORTABLE Words<uint64_t> header_words(Epoch epoch, Header header) {
   return {{epoch << kSignatureBits | header.signature,
            epoch << kDetailAndStampsBits | uint64_t(header.stamps) << 32 | header.detail}};
 }
+
+struct HeaderWords {
+  Words<uint64_t> even, odd;
+
+  // False unless this call's header has arrived.
+  LL_EP_PORTABLE bool read(Epoch epoch, Header& header) const {
+    const uint64_t signature = (slot_of(epoch) ? odd.word[0] : even.word[0]) ^ epoch << kSignatureBits;
+    const uint64_t detail = (slot_of(epoch) ? odd.word[1] : even.word[1]) ^ epoch << kDetailAndStampsBits;
+    header = {signature, static_cast<uint32_t>(detail), static_cast<int>(detail >> 32)};
+    return (signature >> kSignatureBits | detail >> kDetailAndStampsBits) == 0;
+  }
+};
 
 template <typename Link>
 struct Protocol {
@@ -102,9 +119,8 @@ struct Protocol {
   }
 
   // Follows a release().
-  LL_EP_PORTABLE void return_credits(int peer, const EpochPerSlot (&drained)[kKinds]) const {
-    for (int kind = 0; kind < kKinds; ++kind)
-      link.signal(peer, &from(link.rank, kind).credits, drained[kind]);
+  LL_EP_PORTABLE void return_credits(int kind, int peer, const EpochPerSlot& drained) const {
+    link.signal(peer, &from(link.rank, kind).credits, drained);
   }
 
   // Needs the credit.
@@ -125,24 +141,24 @@ struct Protocol {
     if (stamp >= stamps) post_stamp(kind, peer, epoch, stamp);
   }
 
+  // Both slots, so that no load has to wait for the epoch.
+  LL_EP_PORTABLE HeaderWords load_headers(Kind kind, int peer) const {
+    const Mailbox& mailbox = from(peer, kind);
+    return {link.peek(&mailbox.headers[0]), link.peek(&mailbox.headers[1])};
+  }
+
   // The call has arrived from `peer` once this has held for every group of stamps.
   // The acquire's partner is the release before post_stamp().
   LL_EP_PORTABLE bool has_arrived(Kind kind, int peer, Epoch epoch, int group, Header& header) const {
-    const Mailbox& mailbox = from(peer, kind);
-    // Both slots, so that no load has to wait for the epoch.
-    const Words<uint64_t> even = link.peek(&mailbox.headers[0]);
-    const Words<uint64_t> odd = link.peek(&mailbox.headers[1]);
-    const Words<uint32_t> stamps = link.acquire(&mailbox.stamps[group]);
-
-    const uint64_t signature = (slot_of(epoch) ? odd.word[0] : even.word[0]) ^ epoch << kSignatureBits;
-    const uint64_t detail = (slot_of(epoch) ? odd.word[1] : even.word[1]) ^ epoch << kDetailAndStampsBits;
-    header = {signature, static_cast<uint32_t>(detail), static_cast<int>(detail >> 32)};
-    bool arrived = (signature >> kSignatureBits | detail >> kDetailAndStampsBits) == 0;
-    for (int i = 0; i < Words<uint32_t>::kCount; ++i) {
-      const bool unused = group * Words<uint32_t>::kCount + i >= header.stamps;
-      arrived &= unused | (static_cast<int32_t>(stamps.word[i] - static_cast<uint32_t>(epoch)) >= 0);
-    }
-    return arrived;
+    const HeaderWords headers = load_headers(kind, peer);
+    const Words<uint32_t> stamps = link.acquire(&from(peer, kind).stamps[group]);
+    const bool has_header = headers.read(epoch, header);
+    // The top bit is set by a stamp that is both in use and behind, in fewer steps than comparisons take.
+    uint32_t late = 0;
+    const uint32_t past_the_used = group * Words<uint32_t>::kCount - header.stamps;
+    for (int i = 0; i < Words<uint32_t>::kCount; ++i)
+      late |= (past_the_used + i) & (stamps.word[i] - static_cast<uint32_t>(epoch));
+    return has_header & !(late >> 31);
   }
 };
 

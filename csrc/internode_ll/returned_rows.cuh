@@ -10,7 +10,7 @@ namespace ll_ep::internode_ll {
 
 __device__ __forceinline__ bool is_in_bounds(const CombineSend& params, const Route& route) {
   return ExpertRows::contains(params.shape, route) & (route.rank < params.window.ranks) &
-         (route.return_row < params.max_rows);
+         ((route.return_row & ~kInCells) < params.max_rows);
 }
 
 class SingleRow {

@@ -1,7 +1,7 @@
 // The block of dispatch_send that tells each peer which token goes to which of its experts.
 #pragma once
 
-#include "internode_ll/handshake.cuh"
+#include "internode_ll/flagged_rows.cuh"
 
 namespace ll_ep::internode_ll {
 
@@ -83,12 +83,13 @@ struct Grouping {
 
 // Ids are dealt from the block's last thread down, and experts from its second warp up, so that they
 // fall to different warps where there are few.
-template <bool kWeighted>
+template <bool kWeighted, Delivery kDelivery>
 __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& send) {
   extern __shared__ uint4 tally_memory[];
   __shared__ uint32_t entry_counts[kMaxRanks];
   const Window& window = params.window;
   const Shape& shape = params.shape;
+  constexpr bool kFlags = kDelivery != Delivery::kStamps;
   const int topk = shape.topk.value;
   const Divisor& lanes = kWeighted ? params.token_lanes : shape.topk;
   const int tile_tokens = min(Tally::kTileTokens, lanes.quotient(blockDim.x));
@@ -107,14 +108,16 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
 
   ptx::wait_for_previous_kernel();
   load_choice(tile_token);
+  if (kFlags) Courier::set_out(window);
   Tally tally(tally_memory, shape.experts.count);
 #pragma unroll 1
   for (int expert = from_last; expert < shape.experts.count; expert += blockDim.x)
     tally.start_tile(expert, 0);
   if (threadIdx.x < window.ranks) entry_counts[threadIdx.x] = 0;
   __syncthreads();
-  gather_credits<kDispatch>(window, send);
+  gather_credits<kDispatch, kDelivery>(window, send);
   const auto inbox = [&] { return window.inbox(slot_of(send.epoch), window.rank); };
+  const auto cells = [&] { return own_inbox(window, params.cells, send); };
 
   for (int tile = 0;; tile += tile_tokens) {
     const int token = tile + tile_token;
@@ -131,17 +134,19 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     } else {
       position = delivers ? atomicAdd(&entry_counts[peer], 1) : 0;
     }
-    tile == 0 ? open_send<kDispatch>(window) : __syncthreads();
+    tile == 0 ? open_send<kDispatch, kDelivery>(window) : __syncthreads();
     if (LL_EP_UNLIKELY(!valid && expert != -1))
       report_bad_id(window, Phase::kDispatchSend, send.epoch, token, params.ids.whole(raw_id));
     const uint32_t place = delivers ? tally.count_before(expert, tile_token) : 0;
     if (delivers && send.is_live(peer)) {
       const Entry entry = Entry::for_same_node(token, place, expert - shape.experts.first_of(peer), k, topk);
-      const Lines entries = inbox() + shape.entries_offset;
-      if constexpr (kWeighted) {
-        send.on<WeightedEntry>(window, peer, entries)[position] = {entry, summand};
+      ListedEntry<kWeighted> listed{entry};
+      if constexpr (kWeighted) listed.summand = summand;
+      if constexpr (kFlags) {
+        put_cells(send.offsets[peer], params.cells.entry<ListedEntry<kWeighted>>(cells(), position), listed,
+                  flag_of(send.epoch));
       } else {
-        send.on<Entry>(window, peer, entries)[position] = entry;
+        send.on<ListedEntry<kWeighted>>(window, peer, inbox() + shape.entries_offset)[position] = listed;
       }
     }
     if (is_mine(token)) {
@@ -162,16 +167,24 @@ __device__ __forceinline__ void send_routing(const DispatchSend& params, Send& s
     __syncthreads();
   }
 
-  const uint32_t entries = threadIdx.x < window.ranks ? entry_counts[threadIdx.x] : 0;
-  announce<kDispatch>(window, send, {shape.signature, entries, static_cast<int>(gridDim.x)},
-                      params.handle.epoch);
+  if (threadIdx.x < window.ranks) {
+    const Header header{shape.signature, entry_counts[threadIdx.x], kFlags ? 0 : params.token_blocks + 1};
+    announce<kDispatch>(window, to_own_peer(window, send), header);
+    hand_over<kDispatch, kDelivery>(window, send, params.handle, params.handle.epoch);
+  }
   // The first warp has just had the headers to post.
   const int after_first_warp = threadIdx.x - kWarpSize + (warp_index() == 0 ? blockDim.x : 0);
 #pragma unroll 1
   for (int expert = after_first_warp; expert < shape.experts.count; expert += blockDim.x) {
     const int peer = shape.experts.rank_of(expert);
-    if (send.is_live(peer))
-      send.on<int>(window, peer, inbox())[expert - shape.experts.first_of(peer)] = tally.count(expert);
+    const int local_expert = expert - shape.experts.first_of(peer);
+    if (!send.is_live(peer)) continue;
+    if constexpr (kFlags) {
+      put_cells(send.offsets[peer], params.cells.count(cells(), local_expert), tally.count(expert),
+                flag_of(send.epoch));
+    } else {
+      send.on<int>(window, peer, inbox())[local_expert] = tally.count(expert);
+    }
   }
 }
 

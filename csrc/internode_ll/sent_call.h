@@ -10,35 +10,38 @@ namespace ll_ep::internode_ll {
 // The send fills it with all that the receive needs. It holds addresses, so the caller keeps the tensors.
 class SentCall {
  public:
-  using Receive = std::variant<DispatchRecv, TokenRecv, CombineRecv>;
+  struct Received {};  // By the send's own kernel.
+  using Receive = std::variant<Received, DispatchRecv, TokenRecv, CombineRecv>;
 
-  SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, int expected_routes = 0)
-      : endpoint_(endpoint), receive_(receive), epoch_(epoch), expected_routes_(expected_routes) {}
+  SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, Expected expected)
+      : endpoint_(endpoint), receive_(receive), epoch_(epoch), expected_(expected) {}
 
   void receive(Address stream) const {
     std::visit([&](const auto& params) { launch(stream, params); }, receive_);
   }
 
  private:
+  void launch(Address, Received) const {}
+
   void launch(Address stream, const DispatchRecv& params) const {
     endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
-    launch_dispatch_recv(endpoint_.on(stream), params, expected_routes_);
+    launch_dispatch_recv(endpoint_.on(stream), params, expected_);
   }
 
   void launch(Address stream, const TokenRecv& params) const {
     endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
-    launch_token_recv(endpoint_.on(stream), params, expected_routes_);
+    launch_token_recv(endpoint_.on(stream), params, expected_);
   }
 
   void launch(Address stream, const CombineRecv& params) const {
     endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, params.waited_ns);
-    launch_combine_recv(endpoint_.on(stream), params);
+    launch_combine_recv(endpoint_.on(stream), params, expected_);
   }
 
   Endpoint endpoint_;
   Receive receive_;
   Epoch* epoch_;
-  int expected_routes_;
+  Expected expected_;
 };
 
 }  // namespace ll_ep::internode_ll

@@ -97,7 +97,7 @@ class PeerWaiter {
   }
 
   __device__ __forceinline__ void start_waiting() {
-    if (sending_ && warp_index() == 0) return_credits_to_same_node_peers(window_);
+    if (sending_ && warp_index() == 0) return_credits_to_same_node_peers(window_, kind_, epoch_);
     start_ns_ = heard_ns_ = heartbeat_sent_ns_ = ptx::wall_clock_ns();
     if (peer_ < window_.ranks) heartbeat_ = ptx::load_relaxed(heartbeat_of(peer_));
   }

@@ -8,6 +8,9 @@
 
 namespace ll_ep::internode_ll {
 
+// Marks a route whose token came in cells, and whose row returns in cells.
+constexpr uint32_t kInCells = 1u << 31;
+
 // Asks a rank to give a token to one of its experts.
 struct alignas(8) Entry {
   uint32_t token_and_place;
@@ -79,7 +82,9 @@ struct Shape {
 
   LL_EP_PORTABLE bool is_token_major() const { return order == RowOrder::kTokenMajor; }
 
-  LL_EP_PORTABLE bool is_whole(uint64_t receipt) const { return receipt <= max_routes; }
+  LL_EP_PORTABLE bool is_whole(uint64_t receipt) const {
+    return (receipt & ~uint64_t{kInCells}) <= max_routes;
+  }
   LL_EP_PORTABLE uint64_t combine_signature(bool dispatch_is_whole) const {
     return dispatch_is_whole ? signature : kLostDispatchSignature;
   }
@@ -136,7 +141,8 @@ struct alignas(16) Route {
   uint32_t local_expert;
   uint32_t expert_row;
   uint32_t rank;
-  uint32_t return_row;  // For a remote rank, it counts among the rows that return to that one.
+  // For a remote rank, it counts among the rows that return to that one. It may have kInCells.
+  uint32_t return_row;
 };
 
 // Where the routes to one remote peer start, how many rows return to it, and where those go.
@@ -153,7 +159,8 @@ struct Handle {
 
   Epoch* epoch;
   // The low half counts the routes, and the high half the slices of NaN that a failed receive has written.
-  // So it is at most Shape::max_routes only if the dispatch has been received whole.
+  // So it is at most Shape::max_routes only if the dispatch has been received whole. Beside the count it has
+  // kInCells if every route has.
   uint64_t* receipt;
   Sent* sent;       // [tokens, topk]
   int64_t* ranges;  // DeepEP's layout_range.

@@ -58,7 +58,7 @@ struct Endpoint {
     require_room("a header", sizeof(Header) + field(nodes, "header_counts") * sizeof(int),
                  window.header_bytes);
     stage_bytes = stage_bytes_within(shared_bytes, channels_per_block, window.columns());
-    has_dependent_launch = can_launch_dependents(device);
+    has_dependent_launch = runs_hopper_code(device);
     load_kernels();
   }
 

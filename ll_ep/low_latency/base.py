@@ -76,7 +76,8 @@ class Backend(BaseBackend):
     ) -> tuple[Routing, SentCall]:
         """Send now. Its receive fills `values` and the tensors after it.
 
-        If that is `deferred`, the counts are zero until then.
+        If that is `deferred`, the counts are zero until then. Otherwise, here and below, the caller receives
+        at once, so the send may do it.
         """
 
     @abstractmethod
@@ -89,6 +90,7 @@ class Backend(BaseBackend):
         received: Tokens,
         cumulative_counts: torch.Tensor | None,
         waited_ns: torch.Tensor | None,
+        deferred: bool,
     ) -> tuple[Routing, SentCall]:
         """Send now. Its receive fills `received`, and adds to the tensors after it.
 
@@ -104,6 +106,7 @@ class Backend(BaseBackend):
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
+        deferred: bool,
         spoils_out: bool,
         signals: Signals | None = None,
         sms: int | None = None,

@@ -6,7 +6,6 @@ import math
 import threading
 import time
 import weakref
-from dataclasses import replace
 
 import torch
 
@@ -45,25 +44,25 @@ class CudaBackend(Backend):
         self._view: torch.Tensor | None = None
         self._rows_in_place: dict[tuple[Plan, int], tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._captured_routings: weakref.WeakSet[CudaRouting] = weakref.WeakSet()
-        self._layout = replace(BufferLayout.within(settings.nbytes, rendezvous.ranks), shrink=settings.shrink)
+        self._layout = BufferLayout.within(settings.nbytes, rendezvous.ranks)
         self.runtime = runtime = DeviceRuntime(
             rendezvous,
             settings,
             self.streams,
-            lambda same_node: replace(self._layout, networked=not all(same_node)).nbytes,
+            lambda same_node: self._layout.for_kernels(settings.shrink, not all(same_node)).nbytes,
             NETWORK_SOURCE,
             self._open_endpoint,
         )
         self.nbytes, self.reason = runtime.region.nbytes, runtime.region.description
-        self._control_words = runtime.lifetime.tensor(self._layout.inboxes_offset, keeps_alive=False)
+        self._control_words = runtime.lifetime.tensor(self._layout.cells_offset, keeps_alive=False)
         # A masked peer may write at any later time, and a remote one's rows arrive packed.
         self.can_hold_rows = not settings.shrink and not self._layout.networked
         if settings.shrink:
             threading.Thread(target=self._log_masks, name="ll_ep_masks", daemon=True).start()
 
     def _open_endpoint(self, region: Region) -> _kernels.Endpoint:
-        self._layout = layout = replace(self._layout, networked=bool(region.remote_peers))
         settings = self.settings
+        self._layout = layout = self._layout.for_kernels(settings.shrink, bool(region.remote_peers))
         endpoint = _kernels.Endpoint(
             region, settings.timeout_ns, layout, settings.device.index, settings.usable_sms
         )
@@ -121,13 +120,14 @@ class CudaBackend(Backend):
         waited_ns: torch.Tensor | None,
         deferred: bool,
     ) -> tuple[CudaRouting, CudaCall]:
-        kernels, routing = self._start_dispatch(plan, x.shape[0])
+        kernels, routing = self._start_dispatch(plan, x.shape[0], deferred)
         x, ids = vector_rows(self._out_of_slots(x)), ids.contiguous()
         weights = None if weights is None else weights.float().contiguous()
         sent = kernels.dispatch(
             routing.stream,
             routing.memory.data_ptr(),
             routing.tokens,
+            routing.has_flags,
             x.data_ptr(),
             x.stride(0),
             ids.data_ptr(),
@@ -153,8 +153,9 @@ class CudaBackend(Backend):
         received: Tokens,
         cumulative_counts: torch.Tensor | None,
         waited_ns: torch.Tensor | None,
+        deferred: bool,
     ) -> tuple[CudaRouting, CudaCall]:
-        kernels, routing = self._start_dispatch(plan, sent.values.shape[0])
+        kernels, routing = self._start_dispatch(plan, sent.values.shape[0], deferred)
         values, scales = (
             densified(self._out_of_slots(sent.values), VECTOR_BYTES),
             densified(self._out_of_slots(sent.scales), VECTOR_BYTES),
@@ -164,12 +165,14 @@ class CudaBackend(Backend):
             routing.stream,
             routing.memory.data_ptr(),
             routing.tokens,
+            routing.has_flags,
             ANY_SLOT if slot is None else slot,
             sent.ids.dtype is torch.int64,
             values.shape[1] * values.itemsize,
             address_of(global_scale),
             *_addresses(dense),
             *_addresses(received),
+            deferred,
             *_counters(cumulative_counts),
             *_counters(waited_ns),
         )
@@ -184,6 +187,7 @@ class CudaBackend(Backend):
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
+        deferred: bool,
         spoils_out: bool,
         signals: Signals | None = None,
         sms: int | None = None,
@@ -205,6 +209,7 @@ class CudaBackend(Backend):
             stream,
             routing.memory.data_ptr(),
             routing.tokens,
+            routing.has_flags,
             epoch.data_ptr(),
             x.data_ptr(),
             x.stride(0),
@@ -214,6 +219,7 @@ class CudaBackend(Backend):
             ids is not None and ids.dtype is torch.int64,
             address_of(weights),
             sums.data_ptr(),
+            deferred or bool(copies),
             spoils_out,
             *_counters(waited_ns),
             sms or (MAX_COUNT if signals is None else DEFAULT_SMS),
@@ -298,10 +304,12 @@ class CudaBackend(Backend):
             self.faults()
             time.sleep(MASK_POLL_S)
 
-    def _start_dispatch(self, plan: Plan, tokens: int) -> tuple[_kernels.Plan, CudaRouting]:
+    def _start_dispatch(self, plan: Plan, tokens: int, deferred: bool) -> tuple[_kernels.Plan, CudaRouting]:
         kernels, layout = self._plans.get(plan) or self._prepare(plan)
         memory = self.empty((layout.nbytes,), (1,), torch.uint8)
-        routing = CudaRouting(plan, layout, memory, self.streams.enter(), tokens)
+        routing = CudaRouting(
+            plan, layout, memory, self.streams.enter(), tokens, kernels.has_flags(tokens, deferred)
+        )
         if self._capture:
             self._captured_routings.add(routing)
         return kernels, routing

@@ -21,6 +21,7 @@ class CudaRouting:
     memory: torch.Tensor
     stream: int
     tokens: int
+    has_flags: bool
 
     def sources(self) -> torch.Tensor:
         return self._view(self.layout.sources_offset, torch.int32, self.plan.shape.expert_rows)

@@ -81,6 +81,7 @@ class DistributedBackend(Backend):
         received: Tokens,
         cumulative_counts: torch.Tensor | None,
         waited_ns: torch.Tensor | None,
+        deferred: bool,
     ) -> tuple[TorchRouting, TorchCall]:
         routing = self._route(plan, sent.ids, None)
         received.ids.fill_(-1)
@@ -97,6 +98,7 @@ class DistributedBackend(Backend):
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
         waited_ns: torch.Tensor | None,
+        deferred: bool,
         spoils_out: bool,
         signals: Signals | None = None,
         sms: int | None = None,

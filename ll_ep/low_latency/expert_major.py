@@ -125,8 +125,9 @@ def combine(
     spoils = return_recv_hook and out is None  # The caller's own tensor may be in use until the hook.
 
     def run() -> PendingCall | None:
+        choices = topk_idx, topk_weights
         sent = backend.combine(
-            plan, handle.routing, rows, (topk_idx, topk_weights), sums, waited, spoils, signals, num_sms
+            plan, handle.routing, rows, choices, sums, waited, return_recv_hook, spoils, signals, num_sms
         )
         return engine.combines.start(sent, (sums,), return_recv_hook, capture)
 

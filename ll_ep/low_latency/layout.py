@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ..common.addresses import LINE_BYTES, VECTOR_BYTES, align
 from ..common.formats import Format, RowOrder
@@ -12,6 +13,12 @@ from ..common.shape import MAX_TOPK, Shape, ceil_div
 OWN_CONTROL_BYTES = 1024
 CONTROL_BYTES_PER_RANK = 2048
 ROUTING_BYTES_PER_CHOICE = 8
+CELL_BYTES, CELL_PAYLOAD_BYTES = 8, 4
+
+# The payload that the cells of a combine slot hold, and those of all inboxes of a slot.
+COMBINE_CELLS_PAYLOAD = 1 << 20
+INBOX_CELLS_PAYLOAD = 3 << 19
+MOST_FLAGGED_RANKS = 32
 
 KINDS = 2
 SLOTS = 2
@@ -66,16 +73,28 @@ class ScalesLayout:
 
 @dataclass(frozen=True)
 class BufferLayout:
-    """A rank's buffer: control words, an inbox per slot and source, and two combine slots.
+    """A rank's buffer: control words, cells, an inbox per slot and source, and two combine slots.
 
     No shape has a say in it, so that no boundary moves between calls. The size that a caller passes
-    is that of the plain layout. `shrink` and `networked` add to it.
+    is that of the plain layout. `shrink` and `networked` add to it, and so do the cells, which they rule out.
     """
 
     ranks: int
     inbox_bytes: int
     shrink: bool = False
     networked: bool = False
+    has_cells: bool = False
+
+    # A round trip travels in cells if at most this much can return. docs/protocol.md has the reason.
+    most_flagged_bytes: ClassVar[int] = COMBINE_CELLS_PAYLOAD
+    # The cells then end within the size that the caller passed. One who zeroes only that much restarts the
+    # epochs, and must not leave their flags.
+    cells_per_plain_byte: ClassVar[float] = CELL_PAYLOAD_BYTES / CELL_BYTES
+
+    def for_kernels(self, shrink: bool, networked: bool) -> BufferLayout:
+        """What the CUDA backend allocates for this plain layout."""
+        has_cells = not (shrink or networked) and self.ranks <= MOST_FLAGGED_RANKS
+        return replace(self, shrink=shrink, networked=networked, has_cells=has_cells)
 
     @staticmethod
     def holding(shape: Shape, shrink: bool = False) -> BufferLayout:
@@ -109,8 +128,25 @@ class BufferLayout:
         return max(BufferLayout.inboxes_per_combine_slot(ranks) * min(ranks, 8) // ranks, 1)
 
     @property
-    def inboxes_offset(self) -> int:
+    def cells_offset(self) -> int:
         return OWN_CONTROL_BYTES + self.ranks * CONTROL_BYTES_PER_RANK
+
+    @property
+    def inbox_cells(self) -> int:
+        return self._cells_for(self.inbox_bytes, INBOX_CELLS_PAYLOAD // self.ranks)
+
+    @property
+    def combine_slot_cells(self) -> int:
+        return self._cells_for(self.shared_rows_bytes, COMBINE_CELLS_PAYLOAD)
+
+    def _cells_for(self, plain_bytes: int, most_bytes: int) -> int:
+        lines = min(int(self.cells_per_plain_byte * plain_bytes), most_bytes) // LINE_BYTES
+        return self.has_cells * lines * LINE_BYTES // CELL_PAYLOAD_BYTES
+
+    @property
+    def inboxes_offset(self) -> int:
+        cells = SLOTS * (self.ranks * self.inbox_cells + self.combine_slot_cells)
+        return self.cells_offset + cells * CELL_BYTES
 
     @property
     def combine_slots_offset(self) -> int:

@@ -72,7 +72,9 @@ def dispatch(
     rows = plan.new_rows(backend.empty) if held is None else backend.rows_in_place(plan, held)
     received = Tokens(*rows, *plan.new_choices(backend.empty, topk_idx.dtype))
     sent = Tokens(values, scales, topk_idx, topk_weights)
-    routing, call = backend.dispatch_tokens(plan, sent, x_global_scale, held, received, *stats)
+    routing, call = backend.dispatch_tokens(
+        plan, sent, x_global_scale, held, received, *stats, return_recv_hook
+    )
     # A dropped call must not write to its slot, which peers may be filling again.
     results = (received.weights,) if in_place else (*rows, received.weights)
     pending = engine.dispatches.start(call, results, return_recv_hook, capture, held)
@@ -121,7 +123,7 @@ def combine(
     engine.free_combine_slot(handle, capture)
     sums = backend.empty(out_size, (shape.hidden, 1), x.dtype) if out is None else out
     spoils = return_recv_hook and out is None  # The caller's own tensor may be in use until the hook.
-    call = backend.combine(plan, handle.routing, x[None], None, sums, waited, spoils)
+    call = backend.combine(plan, handle.routing, x[None], None, sums, waited, return_recv_hook, spoils)
     if use:
         del engine.slot_holders[use.slot, bool(capture)]
     return sums, engine.hook_of(engine.combines.start(call, (sums,), return_recv_hook, capture))

@@ -29,12 +29,14 @@ class Plan:
     handles: HandleLayout
     remote_rows_bytes: int
     def __init__(self, endpoint: Endpoint, shape: object, wire: object, scales: object, /) -> None: ...
+    def has_flags(self, tokens: int, is_deferred: bool, /) -> bool: ...
     def rows_in_place(self, slot: int, /) -> tuple[int, int]: ...
     def dispatch(
         self,
         stream: int,
         handle: int,
         tokens: int,
+        has_flags: bool,
         x: int,
         token_stride: int,
         ids: int,
@@ -56,6 +58,7 @@ class Plan:
         stream: int,
         handle: int,
         tokens: int,
+        has_flags: bool,
         slot: int,
         wide_ids: bool,
         token_bytes: int,
@@ -68,6 +71,7 @@ class Plan:
         received_scales: int,
         received_ids: int,
         received_weights: int,
+        is_deferred: bool,
         cumulative: int,
         cumulative_stride: int,
         waited: int,
@@ -79,6 +83,7 @@ class Plan:
         stream: int,
         handle: int,
         tokens: int,
+        has_flags: bool,
         epoch: int,
         x: int,
         expert_stride: int,
@@ -88,6 +93,7 @@ class Plan:
         wide_ids: bool,
         weights: int,
         out: int,
+        is_deferred: bool,
         spoils_out: bool,
         waited: int,
         waited_stride: int,

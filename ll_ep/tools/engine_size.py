@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import replace
 from typing import Any
 
 from ..api.buffer import Buffer
@@ -34,7 +33,7 @@ def engine_sizes(
     else:  # One buffer serves both modes, and so has one num_rdma_bytes.
         hint = remote = max(remote, Buffer.get_low_latency_rdma_size_hint(cap, *sizes))
     spans_nodes = ranks > ranks_per_node
-    decode = replace(BufferLayout.within(hint, ranks), shrink=shrink, networked=spans_nodes).nbytes
+    decode = BufferLayout.within(hint, ranks).for_kernels(shrink, spans_nodes).nbytes
     # With fault tolerance, prefill goes in chunks.
     prefill = 0 if shrink else same_node + remote * spans_nodes
     if not spans_nodes:  # NVSHMEM's heap has no such pages.

@@ -39,7 +39,7 @@ def sizes_at(model: Model, cap: int, ranks: int, ranks_per_node: int, shrink: bo
 
     def buffer_bytes(topk: int) -> int:
         plain = BufferLayout.holding(replace(shape, topk=topk), shrink)
-        return replace(plain, shrink=shrink, networked=ranks > ranks_per_node).nbytes
+        return plain.for_kernels(shrink, ranks > ranks_per_node).nbytes
 
     return {
         "ranks": ranks,

@@ -153,7 +153,7 @@ def test_nbytes_is_what_the_device_lost(rank):
     rank.buffer(CASE)  # Loads the kernels.
     free = held(rank)[2]
     buffer = rank.buffer(CASE, nbytes=100_000_000)
-    assert 0 <= buffer.nbytes - 100_000_000 < 4 << 20
+    assert 0 <= buffer.nbytes - 100_000_000 - (10 << 20) < 4 << 20  # With the cells for small calls.
     ranks_on_this_gpu = 2 if torch.cuda.device_count() == 1 else 1
     assert abs((free - held(rank)[2]) / ranks_on_this_gpu - buffer.nbytes) <= 4 << 20
 

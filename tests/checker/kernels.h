@@ -99,21 +99,19 @@ class Kernel {
       case kAwaitCredit:
         return gather_credits(false);
       case kWrite:
+        if (is_courier(epoch) && !state_.world.can_release(rank_, block_)) return false;
         me_.send_counters[kind_] += share_of_counter(block_, blocks(rank_, epoch));
         for_each_same_node_peer([&](int peer) {
+          const int stamps = has_flags(rank_, epoch) ? 0 : blocks(rank_, epoch);
+          if (is_courier(epoch))
+            return_credits(peer), protocol_.refresh_stamp(kind_, peer, epoch, stamps, epoch);
           state_.world.post(payload(peer, rank_, epoch, block_), epoch, block_);
-          if (block_ == 0)
-            protocol_.post_header(kind_, peer, epoch, {1, uint32_t(epoch), blocks(rank_, epoch)});
+          if (block_ == 0) protocol_.post_header(kind_, peer, epoch, {1, uint32_t(epoch), stamps});
         });
-        return enter(kStamp);
+        return enter(has_flags(rank_, epoch) ? kDone : kStamp);
       case kStamp:
         if (!has_fault("flag-before-payload") && !state_.world.can_release(rank_, block_)) return false;
-        for_each_same_node_peer([&](int peer) {
-          protocol_.post_stamp(kind_, peer, epoch, block_);
-          if (block_ != 0) return;
-          protocol_.refresh_stamp(kind_, peer, epoch, blocks(rank_, epoch), epoch);
-          return_credits(peer);
-        });
+        for_each_same_node_peer([&](int peer) { protocol_.post_stamp(kind_, peer, epoch, block_); });
         return enter(kDone);
       default:
         return false;
@@ -239,6 +237,9 @@ class Kernel {
       Header header;
       if (!has_come(peer, epoch, header)) return false;
       if (is_remote(peer)) header.detail = remote_.message_header(kind_, peer, epoch).header.word[1];
+      const bool lacks_flag =
+          has_flags(peer, epoch) && state_.world.read(payload(rank_, peer, epoch, 0)) != epoch;
+      if (lacks_flag && !has_fault("flag-not-awaited")) return false;
       if (header.detail != epoch) throw Violation("a stale header was read");
       return enter(kDone);
     }
@@ -274,7 +275,9 @@ class Kernel {
   }
 
   void return_credits(int peer) {
-    with_drained([&](const auto& drained) { protocol_.return_credits(peer, drained); });
+    with_drained([&](const auto& drained) {
+      for (int kind = 0; kind < kKinds; ++kind) protocol_.return_credits(kind, peer, drained[kind]);
+    });
   }
 
   template <typename Use>
@@ -311,6 +314,13 @@ class Kernel {
 
   // One rank's grid changes from call to call. If all did, there would be too many states.
   static int blocks(int rank, Epoch epoch) { return rank == 0 && epoch % 2 ? kBlocks : 1; }
+  bool is_courier(Epoch epoch) const { return block_ == blocks(rank_, epoch) - 1; }
+  // A payload here is its call's epoch, and so its own flag. One that lands after its call was dropped is
+  // harmless, but would count as unread.
+  bool has_flags(int rank, Epoch epoch) const {
+    return rank == 1 && epoch % 3 == 0 && !scenario_.has_remote_peers() &&
+           scenario_.program.find('x') == std::string::npos;
+  }
   bool has_fault(const char* name) const { return scenario_.fault == name; }
 
   const Scenario& scenario_;

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "common/experts.h"
+#include "internode_ll/cells.h"
 #include "internode_ll/protocol.h"
 
 using namespace ll_ep;
@@ -79,20 +80,32 @@ void test_a_slot_needs_the_credit_for_its_own_last_call() {
   EpochPerSlot drained[kKinds] = {};
   drained[kCombine].word[slot_of(2)] = 2;
   drained[kDispatch].word[slot_of(1)] = 1;
-  receiver.return_credits(0, drained);
+  for (int kind = 0; kind < kKinds; ++kind) receiver.return_credits(kind, 0, drained[kind]);
   assert(!sender.has_credit(kCombine, 1, 3) && sender.has_credit(kCombine, 1, 4));
   assert(sender.has_credit(kDispatch, 1, 3) && !sender.has_credit(kDispatch, 1, 5));
 }
 
 void test_the_epoch_moves_with_the_last_block() {
   uint64_t counter = 0;
-  for (int blocks = 1; blocks <= kStamps; ++blocks) {
+  for (int blocks = 1; blocks <= kShares; ++blocks) {
     for (int block = 0; block < blocks; ++block) {
       assert(number_of_send(counter) == static_cast<Epoch>(blocks));
       counter += share_of_counter(block, blocks);
     }
   }
-  assert(number_of_send(counter) == kStamps + 1);
+  assert(number_of_send(counter) == kShares + 1);
+}
+
+void test_a_flag_is_ancient_only_well_before_its_epoch_comes_round() {
+  constexpr Epoch kPeriod = kFlagPeriod;
+  for (const Epoch then : {Epoch{1}, kPeriod - 1, kPeriod, 2 * kPeriod, 5 * kPeriod / 2}) {
+    assert(flag_of(then) != 0 && flag_of(then) == flag_of(then + kPeriod) && !is_ancient(0, flag_of(then)));
+    for (const Epoch age :
+         {Epoch{0}, Epoch{2}, kPeriod / 4 - 1, kPeriod - 4})  // The last is a peer that is ahead.
+      assert(!is_ancient(flag_of(then), flag_of(then + age)));
+    for (const Epoch age : {kPeriod / 4, kPeriod / 2, 3 * kPeriod / 4 - 1})
+      assert(is_ancient(flag_of(then), flag_of(then + age)));
+  }
 }
 
 void test_every_expert_has_its_rank() {
@@ -122,6 +135,7 @@ int main() {
   test_unused_stamps_stay_young();
   test_a_slot_needs_the_credit_for_its_own_last_call();
   test_the_epoch_moves_with_the_last_block();
+  test_a_flag_is_ancient_only_well_before_its_epoch_comes_round();
   test_every_expert_has_its_rank();
   test_division_is_exact();
 }

@@ -54,6 +54,7 @@ REUSED = "a source was reused while in flight"
         ("no-credit", "aa", [OVERWRITTEN]),
         ("no-credit", "ab", [OVERWRITTEN, REUSED]),
         *(("flag-before-payload", nodes, [STALE]) for nodes in ("aa", "ab")),
+        ("flag-not-awaited", "aa", [STALE]),
         *(("one-slot", nodes, [OVERWRITTEN]) for nodes in ("aa", "ab")),
         *(("host-chosen-slot", nodes, [OVERWRITTEN]) for nodes in ("aa", "ab")),
         *(("clear-other-half", nodes, ["deadlock"]) for nodes in ("aa", "ab")),

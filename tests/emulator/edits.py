@@ -30,6 +30,12 @@ WITHIN_A_GPU = {
     r"__syncthreads\(\)": {"deleted": NOTHING, "for one warp": "__syncwarp()"},
     r"__syncwarp\(\)": {"deleted": NOTHING},
 }
+FLAG_CHECKS = {
+    r"flag_in\(cell\(i\)\) == flag": {
+        "unchecked": "true",
+        "second pair unchecked": "i > 1 || flag_in(cell(i)) == flag",
+    }
+}
 
 
 class Edit(NamedTuple):

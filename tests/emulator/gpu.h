@@ -20,7 +20,7 @@
 #define __forceinline__ inline
 #define __CUDA_ARCH__ 900
 
-struct uint2 {
+struct alignas(8) uint2 {
   uint32_t x, y;
 };
 struct uint4 {
@@ -62,6 +62,7 @@ struct Block {
   std::function<void(char*)> kernel;
   std::vector<uint4> shared;
   Meeting meeting;
+  int roles = 1;  // The grid's height. `index` and `blocks` count all its rows.
 };
 
 struct Warp {
@@ -104,7 +105,9 @@ inline void resume_fiber() {
 // Each lane runs alone until it has to wait, so one that relies on another without a __syncwarp() shows.
 inline void run_turn(Warp& chosen) {
   warp = &chosen;
-  blockIdx.x = warp->block->index, gridDim.x = warp->block->blocks, blockDim.x = warp->block->threads;
+  const Block& block = *warp->block;
+  gridDim = {unsigned(block.blocks / block.roles), unsigned(block.roles)};
+  blockIdx = {block.index % gridDim.x, block.index / gridDim.x}, blockDim.x = block.threads;
   const int shuffle = random() % kLanes;
   for (int i = 0; i < kLanes; ++i) {
     threadIdx.x = warp->index * kLanes + (i ^ shuffle);
@@ -188,6 +191,12 @@ T __reduce_add_sync(unsigned, T value) {
 inline unsigned __reduce_min_sync(unsigned, unsigned value) {
   const auto& values = gpu::meet_warp(value);
   return *std::min_element(values.begin(), values.end());
+}
+
+inline unsigned __reduce_max_sync(unsigned all, unsigned value) { return ~__reduce_min_sync(all, ~value); }
+inline unsigned __reduce_or_sync(unsigned, unsigned value) {
+  const auto& values = gpu::meet_warp(value);
+  return std::accumulate(values.begin(), values.end(), uint64_t{0}, std::bit_or<>());
 }
 
 inline bool __syncthreads_or(bool vote) {

@@ -52,7 +52,9 @@ std::unordered_map<uintptr_t, Release> releases;
 uint32_t now;
 std::string first_race;
 
-int running() { return gpu::warp->block->rank * rank_threads + blockIdx.x * block_threads + threadIdx.x; }
+int running() {
+  return gpu::warp->block->rank * rank_threads + gpu::warp->block->index * block_threads + threadIdx.x;
+}
 
 void join(Times& times, const Clock& clock) {
   if (clock)
@@ -92,7 +94,7 @@ void check(uint32_t list, const Access& access, size_t offset, const char* kind)
 
 void record(const void* address, size_t bytes, bool writes, bool is_strong) {
   const size_t first = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena);
-  if (first >= used || !bytes || !histories[first + bytes - 1].is_checked) return;
+  if (threads.empty() || first >= used || !bytes || !histories[first + bytes - 1].is_checked) return;
   Access access{running(), now, is_strong};
   for (size_t offset = first; offset < first + bytes; ++offset) {
     History& history = histories[offset];

@@ -1,22 +1,13 @@
 """The low-latency kernels' own source on the host, where every access is checked for a data race."""
 
-import shutil
-
 import pytest
 
 from ll_ep.common.errors import Cause
 from ll_ep.common.formats import Format
 from ll_ep.low_latency import layout
 
-from .low_latency.build import SOURCES, build
+from .low_latency.build import SOURCES
 from .low_latency.cluster import Cluster, ExpertTrip, TokenTrip
-
-pytestmark = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
-
-
-@pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("emulator"))
 
 
 def round_trips(cluster):
@@ -72,8 +63,15 @@ def rank_0_stops_and_rank_1_has_masked_it(cluster):
     second.combine()
 
 
+def a_dispatch_without_rank_0(cluster):
+    cluster.silent = {0}
+    ExpertTrip(cluster).receive(check=lambda: None)
+
+
 PROGRAMS = (round_trips, two_dispatches_in_flight, combines_that_are_never_received, weighted_and_quantised)
+IN_PLACE = (one_slot_again_and_again, ordinary_calls_beside_a_held_slot)
 SHORT_TIMEOUT = {"timeout": 20_000}
+ONE_KERNEL = {"flagged": (0, 1, 2), "hooks": False, "sms": 6}
 
 
 def race_in(kernels, program, ranks=3, **options):
@@ -91,11 +89,27 @@ def test_results_are_right_and_nothing_races(kernels, program, ranks, sms, shrin
         assert race_in(kernels, program, ranks, seed=seed, sms=sms, shrink=shrink) is None
 
 
-@pytest.mark.parametrize("program", [one_slot_again_and_again, ordinary_calls_beside_a_held_slot])
+@pytest.mark.parametrize("program", IN_PLACE)
 @pytest.mark.parametrize(("ranks", "sms"), [(1, 2), (2, 6), (3, 2)])
 def test_rows_that_are_read_in_place(kernels, program, ranks, sms):
     for seed in range(3):
         assert race_in(kernels, program, ranks, seed=seed, sms=sms) is None
+
+
+@pytest.mark.parametrize("program", PROGRAMS + IN_PLACE)
+@pytest.mark.parametrize(
+    ("ranks", "flagged", "sms", "hooks"),
+    [
+        (1, (0,), 2, True),
+        (3, (0, 1, 2), 3, True),
+        (3, (1,), 2, True),
+        (2, (0, 1), 6, False),
+        (3, (0, 2), 4, False),
+    ],
+)
+def test_the_same_with_flags_on_some_ranks_or_all(kernels, program, ranks, flagged, sms, hooks):
+    for seed in range(2):
+        assert race_in(kernels, program, ranks, seed=seed, sms=sms, flagged=flagged, hooks=hooks) is None
 
 
 def test_rows_that_are_read_after_their_combine_race_with_the_next_dispatch(kernels):
@@ -128,9 +142,13 @@ def test_the_silent_rank_alone_is_masked(kernels, program, shrink):
         assert race_in(kernels, program, seed=seed, shrink=shrink, **SHORT_TIMEOUT) is None
 
 
-@pytest.mark.parametrize("edit", SOURCES.edits, ids=lambda edit: edit.name)
+@pytest.mark.parametrize(
+    "edit", [edit for edit in SOURCES.edits if "unchecked" not in edit.name], ids=lambda edit: edit.name
+)
 def test_weakening_any_ordering_makes_a_race(kernels, edit):
     usual = [(program, {}) for program in PROGRAMS]
+    usual += [(two_dispatches_in_flight, {"flagged": (0,), "seed": seed}) for seed in range(3)]
+    usual += [(a_dispatch_without_rank_0, {**SHORT_TIMEOUT, **ONE_KERNEL})]
     rare = [(rank_0_stops_and_rank_1_has_masked_it, {**SHORT_TIMEOUT, "seed": seed}) for seed in range(300)]
     for program, options in usual + rare:
         if race_in(kernels, program, edit=edit.number, **options):

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+import zlib
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -19,6 +20,8 @@ import torch
 import torch.distributed as dist
 
 import ll_ep
+
+from .flags import USUAL_LIMIT, flags_up_to
 
 WORLD = 8
 TEST_TIMEOUT_S = 60
@@ -143,6 +146,17 @@ def process_context():
     return context
 
 
+def flags_on(rank, which):
+    """In the buffers that are made meanwhile, only "all", "odd" or "no" ranks send small calls in cells."""
+    has_flags = {"all": True, "odd": rank.index % 2, "no": False}[which]
+    return flags_up_to(USUAL_LIMIT * has_flags)
+
+
+def ranks_with_flags(module, name, arguments):
+    """Most tests have small shapes, and so would never reach the stamps."""
+    return ("all", "all", "odd", "no")[zlib.crc32(f"{module}{name}{arguments}".encode()) % 4]
+
+
 def serve(index, folder, pipe):
     join_world(index, WORLD, folder)
     groups = {size: dist.new_group(list(range(size))) for size in range(1, WORLD + 1)}
@@ -152,7 +166,8 @@ def serve(index, folder, pipe):
         count, target, module, name, arguments = pipe.recv()
         try:
             rank = Rank(groups[count], target)
-            getattr(importlib.import_module(module), name).__wrapped__(rank, **arguments)
+            with flags_on(rank, ranks_with_flags(module, name, arguments)):
+                getattr(importlib.import_module(module), name).__wrapped__(rank, **arguments)
             for buffer in rank.buffers:
                 buffer.destroy()
             if target != "cpu":

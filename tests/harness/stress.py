@@ -17,6 +17,7 @@ import torch
 import ll_ep
 
 from . import reference
+from .flags import flags_up_to
 from .local_ranks import make_local_buffers
 from .trips import FORMATS, as_bits, run_expert
 
@@ -59,7 +60,15 @@ class Script:
     present: torch.Tensor
     is_token_major: bool
     is_weighted: bool
+    has_hooks: bool
     slot: int | None = None
+
+
+def receive(hook):
+    yield
+    if hook:
+        hook()
+    yield
 
 
 class StreamRank:
@@ -85,17 +94,13 @@ class StreamRank:
             bank.weights[mine],
             CAP,
             bank.experts,
-            return_recv_hook=True,
+            return_recv_hook=script.has_hooks,
             slot=script.slot,
         )
-        yield
-        hook()
-        yield
+        yield from receive(hook)
         rows = rows.clone()
-        out, hook = buffer.combine_tokens(rows, handle, return_recv_hook=True)
-        yield
-        hook()
-        yield
+        out, hook = buffer.combine_tokens(rows, handle, return_recv_hook=script.has_hooks)
+        yield from receive(hook)
         is_local = (bank.homes[drawn] == buffer.rank) & script.present[:, None]
         self.wrong |= (ids != torch.where(is_local, bank.ids[drawn], -1)).any()
         self.wrong |= (weights != bank.weights[drawn] * is_local).any()
@@ -106,19 +111,23 @@ class StreamRank:
         buffer, bank = self.buffer, script.bank
         ids, early = bank.ids[mine], bank.weights[mine] if script.is_weighted else None
         received, counts, handle, _, hook = buffer.low_latency_dispatch(
-            bank.x[mine], ids, CAP, bank.experts, **bank.options, topk_weights=early, return_recv_hook=True
+            bank.x[mine],
+            ids,
+            CAP,
+            bank.experts,
+            **bank.options,
+            topk_weights=early,
+            return_recv_hook=script.has_hooks,
         )
-        yield
-        hook()
-        yield
+        yield from receive(hook)
         received = received if isinstance(received, tuple) else (received,)
         experts = reference.experts_of(buffer.rank, buffer.group_size, bank.experts)
         local = slice(experts[0], experts[-1] + 1)
         y = run_expert(received[0], self.rows[local, None, None])
-        out, _, hook = buffer.low_latency_combine(y, ids, bank.weights[mine], handle, return_recv_hook=True)
-        yield
-        hook()
-        yield
+        out, _, hook = buffer.low_latency_combine(
+            y, ids, bank.weights[mine], handle, return_recv_hook=script.has_hooks
+        )
+        yield from receive(hook)
         chosen = bank.chooses[local, drawn] & script.present
         expected_rows = drawn[chosen.argsort(dim=1, descending=True, stable=True)]
         filled = self.rows < counts[:, None]
@@ -136,8 +145,11 @@ class StreamRank:
             yield
 
 
-def write_scripts(banks, ranks, count, choose, in_slots=False):
-    """`count` trips, and an order for their five steps that keeps two of them under way."""
+def write_scripts(banks, ranks, count, choose, in_slots=False, hooks=1):
+    """`count` trips, and an order for their five steps that keeps two of them under way.
+
+    `hooks` is the share of them that has hooks.
+    """
     scripts = []
     for _ in range(count):
         tokens = [
@@ -146,7 +158,14 @@ def write_scripts(banks, ranks, count, choose, in_slots=False):
         present = (torch.arange(CAP) < torch.tensor(tokens)[:, None]).flatten()
         present = present.pin_memory().cuda(non_blocking=True)
         scripts.append(
-            Script(choose.choice(banks), tokens, present, choose.random() < 0.3, choose.random() < 0.5)
+            Script(
+                choose.choice(banks),
+                tokens,
+                present,
+                choose.random() < 0.3,
+                choose.random() < 0.5,
+                choose.random() < hooks,
+            )
         )
     order, steps_left = [], dict.fromkeys(range(count), 5)
     while steps_left:
@@ -189,12 +208,15 @@ def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False):
     # Every rank's waiting kernel, and the one that starts behind it, must fit on the GPU at once.
     max_sms = torch.cuda.get_device_properties(0).multi_processor_count // (2 * rank_count)
     draws = torch.randint(BANK_ROWS, (DRAWS, rank_count * CAP), device="cuda")
-    buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
+    # So that the number of its tokens decides whether a rank's call has flags.
+    with flags_up_to(250_000):
+        buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
     ranks = [StreamRank(buffer, draws) for buffer in buffers]
     # The scripts' tensors must outlive the streams' work. Those that name slots come last, since a buffer
     # that has seen one keeps fewer other calls pending.
     kept = [
-        write_scripts(banks, rank_count, 1 + index % 7, choose, index >= 8) for index in range(graph_count)
+        write_scripts(banks, rank_count, 1 + index % 7, choose, index >= 8, 0.5)
+        for index in range(graph_count)
     ]
     torch.cuda.synchronize()
     graphs = [(len(each[0]), [capture(rank, *each, choose) for rank in ranks]) for each in kept]

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+from ..harness.flags import flags_up_to
 from ..harness.local_ranks import make_local_buffers
 from ..harness.token_trips import KINDS, TokenTrip
 from ..harness.trips import FORMATS, Case, Trip, WeightedTrip
@@ -22,11 +23,13 @@ pytestmark = pytest.mark.gpu
         (3, 7, Case(hidden=136, experts=4096, topk=32, cap=3, tokens=(3, 0, 1))),
         (3, None, Case(hidden=2880, experts=2, topk=2, cap=300, tokens=(300, 129, 0))),
         (8, None, Case(hidden=7168, experts=16, topk=8, cap=4)),
+        (4, None, Case(hidden=2080, experts=8, topk=4, cap=40, tokens=(3, 40, 0, 12))),
         (64, 20, Case(hidden=24, experts=70, topk=4, cap=2)),
     ],
 )
 def test_two_calls_in_flight(ranks, max_sms, case):
-    buffers = make_local_buffers(ranks, case.hint(ranks), max_sms=max_sms)
+    with flags_up_to():
+        buffers = make_local_buffers(ranks, case.hint(ranks), max_sms=max_sms)
     names = list(FORMATS)
     for pair in (names[:2], names[2:])[: 1 if ranks > 8 else 2]:  # The reference takes time in ranks squared.
         cases = [replace(case, format=name, seed=names.index(name)) for name in pair]
@@ -60,7 +63,7 @@ def test_two_calls_in_flight(ranks, max_sms, case):
 
 
 @pytest.mark.parametrize("shrink", [False, True])
-@pytest.mark.parametrize("hidden", [24, 8200])
+@pytest.mark.parametrize("hidden", [24, 2080, 8200])
 def test_the_other_formats_and_signals(hidden, shrink):
     case = Case(hidden=hidden, experts=5, topk=3, cap=45, format="bf16", tokens=(45, 6, 44))
     buffers = make_local_buffers(3, case.hint(3), enable_shrink=shrink)

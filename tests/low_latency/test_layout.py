@@ -20,7 +20,7 @@ hint = ll_ep.Buffer.get_low_latency_rdma_size_hint
 
 
 def test_the_hint_for_deepseek_v3():
-    """The figures of the README."""
+    """The figures of the README, less the 10 MiB of cells."""
     assert round(hint(128, 7168, 8, 256) / MIB) == 224
     assert round(hint(128, 7168, 8, 256, num_topk=8) / MIB) == 57
 
@@ -119,6 +119,16 @@ def test_every_shape_fits_across_nodes_and_when_shrinking():
             stages = Stages.of(buffer, remote_peers)
             assert 0 < remote_peers * stages.parts * stages.stage_bytes <= buffer.staging_bytes
             assert stages.stage_bytes % 128 == buffer.staging_offset % 128 == buffer.staging_bytes % 128 == 0
+
+
+def test_the_cells_take_at_most_10_mib_and_end_within_the_hint():
+    for shape in shapes():
+        plain = BufferLayout.holding(shape)
+        layout = plain.for_kernels(shrink=False, networked=False)
+        added = layout.nbytes - plain.nbytes
+        assert (0 < added <= 10 * MIB) if shape.ranks <= 32 else added == 0
+        assert layout.inboxes_offset <= plain.nbytes
+        assert layout.inboxes_offset % 128 == layout.inbox_cells % 16 == layout.combine_slot_cells % 16 == 0
 
 
 def test_shrinking_needs_no_larger_hint_for_deepseek_v3_at_any_size():

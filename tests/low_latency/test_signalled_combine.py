@@ -10,7 +10,7 @@ import torch
 import ll_ep
 
 from ..harness import reference
-from ..harness.ranks import on_ranks
+from ..harness.ranks import flags_on, on_ranks
 from ..harness.trips import Case, Trip, assert_same_bits, run_expert
 from .test_compressed_combine import through_fp8
 from .test_faults import error_of
@@ -107,7 +107,8 @@ def test_in_a_graph(rank):
 
 @on_ranks(1, only=["cuda"], one_node=True)
 def test_finished_rows_leave_while_the_gemm_still_runs(rank):
-    trip = OverlappedTrip(rank.buffer(CASE), CASE, 16)
+    with flags_on(rank, "no"):  # They would count as written too.
+        trip = OverlappedTrip(rank.buffer(CASE), CASE, 16)
     trip.run_beside()  # Loads every kernel, and leaves the other combine slot empty.
     trip.start()
     memory = trip.buffer.get_local_buffer_tensor(torch.int16, use_rdma_buffer=True)

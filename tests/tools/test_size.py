@@ -16,6 +16,8 @@ from ..harness.ranks import on_ranks
 from ..harness.token_trips import TokenTrip
 from ..harness.trips import Case, Trip
 
+CELLS_BYTES = 10 << 20
+
 
 def sizes(capsys, *arguments):
     assert cli.main(["size", "--json", *map(str, arguments)]) == 0
@@ -23,12 +25,12 @@ def sizes(capsys, *arguments):
 
 
 @pytest.mark.parametrize(("preset", "deep_ep_mib"), [("deepseek-v3", 1820), ("qwen3-235b", 520)])
-def test_one_node_needs_the_size_hints(preset, deep_ep_mib, capsys):
+def test_one_node_needs_the_size_hints_and_the_cells(preset, deep_ep_mib, capsys):
     (found,) = sizes(capsys, "--model", preset, "--ranks", 8)
     hidden, experts, topk = PRESETS[preset]
     hint = ll_ep.Buffer.get_low_latency_rdma_size_hint
-    assert found["ll_ep"] == hint(128, hidden, 8, experts, num_topk=topk)
-    assert found["ll_ep_any_topk"] == hint(128, hidden, 8, experts)
+    assert found["ll_ep"] == hint(128, hidden, 8, experts, num_topk=topk) + CELLS_BYTES
+    assert found["ll_ep_any_topk"] == hint(128, hidden, 8, experts) + CELLS_BYTES
     assert found["deep_ep"] >> 20 == deep_ep_mib
 
 
@@ -59,7 +61,7 @@ def test_the_version(capsys):
 def test_an_engine_s_table(capsys):
     assert cli.main(["size", "--engine", "vllm", "--ranks", "8"]) == 0
     title, _, row = capsys.readouterr().out.splitlines()
-    assert "a decode cap of 256" in title and row.split() == ["8", "116", "76", "192"]
+    assert "a decode cap of 256" in title and row.split() == ["8", "126", "76", "202"]
     assert "leave out --shrink" in refusal_of(capsys, "size", "--engine", "sglang", "--shrink")
 
 

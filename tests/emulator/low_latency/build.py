@@ -9,12 +9,18 @@ from pathlib import Path
 
 import pybind11
 
-from ..edits import BETWEEN_RANKS, WITHIN_A_GPU, EditedSources
+from ..edits import BETWEEN_RANKS, FLAG_CHECKS, WITHIN_A_GPU, EditedSources
 
 HERE = Path(__file__).parent
 SOURCES = EditedSources(
-    ("internode_ll/handshake.cuh", "internode_ll/protocol.h", "comm/peer_link.cuh"),
-    BETWEEN_RANKS | WITHIN_A_GPU,
+    (
+        "internode_ll/handshake.cuh",
+        "internode_ll/arrival.cuh",
+        "internode_ll/protocol.h",
+        "comm/peer_link.cuh",
+        "internode_ll/flags.cuh",
+    ),
+    BETWEEN_RANKS | WITHIN_A_GPU | FLAG_CHECKS,
 )
 
 

@@ -12,24 +12,44 @@ from ll_ep.common.shape import Shape
 from ll_ep.low_latency.layout import BufferLayout, ScalesLayout, WireLayout
 
 from ...harness import reference
+from ...harness.flags import USUAL_LIMIT, flags_up_to
 
-CAP, HIDDEN, EXPERTS, TOPK = 4, 64, 6, 3
+CAP, EXPERTS, TOPK = 4, 6, 3
 LINE_BYTES = 128
 LONG_TIMEOUT = 5_000_000  # In turns of a warp.
 
 
 class Cluster:
-    def __init__(self, kernels, ranks, *, seed=0, edit=0, sms=2, shrink=False, timeout=LONG_TIMEOUT):
-        kernels.reset(edit)
+    """The `flagged` ranks send their calls in cells. With no `hooks`, a call may be one kernel."""
+
+    def __init__(
+        self,
+        kernels,
+        ranks,
+        *,
+        seed=0,
+        edit=0,
+        hidden=64,
+        sms=2,
+        shrink=False,
+        timeout=LONG_TIMEOUT,
+        flagged=(),
+        hooks=True,
+        finds_races=True,
+    ):
+        kernels.reset(edit, finds_races)
+        self.hidden, self.flagged, self.hooks = hidden, flagged, hooks
         self.kernels, self.seed, self.ranks, self.checks = kernels, seed, range(ranks), []
         self.generator = torch.Generator().manual_seed(seed)
         self.silent, self.trips, self.causes = set(), [], set()
-        layout = replace(BufferLayout.holding(self.shape(Format.BF16), shrink), shrink=shrink)
+        self.layout = layout = BufferLayout.holding(self.shape(Format.BF16), shrink).for_kernels(
+            shrink, False
+        )
         # The control words are meant to be read as they change, so races count from the payload on.
         stride = kernels.STRIDE_BYTES
         bases = [
             kernels.allocate(
-                f"the buffer of rank {rank}", stride + layout.nbytes, stride, stride + layout.inboxes_offset
+                f"the buffer of rank {rank}", stride + layout.nbytes, stride, stride + layout.cells_offset
             )
             + stride
             for rank in self.ranks
@@ -43,14 +63,15 @@ class Cluster:
             self.reports.append(report := kernels.Report(page, rank, interrupt_count))
             report.clear()
             region = SimpleNamespace(local=base, rank=rank, same_node=bases, report=report)
-            self.endpoints.append(kernels.Endpoint(region, timeout, layout, 0, sms))
+            with flags_up_to(USUAL_LIMIT * (rank in flagged)):
+                self.endpoints.append(kernels.Endpoint(region, timeout, layout, 0, sms))
 
     @property
     def live(self):
         return [rank for rank in self.ranks if rank not in self.silent]
 
     def shape(self, wire_format, order=RowOrder.EXPERT_MAJOR, **options):
-        return Shape.checked(CAP, HIDDEN, len(self.ranks), EXPERTS, TOPK, wire_format, order, **options)
+        return Shape.checked(CAP, self.hidden, len(self.ranks), EXPERTS, TOPK, wire_format, order, **options)
 
     def plans(self, shape):
         layouts = WireLayout.of(shape), ScalesLayout.of(shape)
@@ -58,7 +79,7 @@ class Cluster:
 
     def zeros(self, name, size, dtype):
         nbytes = torch.Size(size).numel() * dtype.itemsize
-        return _view(self.kernels.allocate(name, nbytes, LINE_BYTES, 0), nbytes, dtype).view(size)
+        return view_of(self.kernels.allocate(name, nbytes, LINE_BYTES, 0), nbytes, dtype).view(size)
 
     def run(self):
         """Returns the first race, or else checks the results and returns nothing."""
@@ -82,7 +103,7 @@ class Trip:
             cluster.live,
         )
         ranks, generator = len(cluster.ranks), cluster.generator
-        self.x = torch.randn(ranks, CAP, HIDDEN, generator=generator).bfloat16()
+        self.x = torch.randn(ranks, CAP, cluster.hidden, generator=generator).bfloat16()
         self.ids = torch.randint(-1, EXPERTS, (ranks, CAP, TOPK), generator=generator)
         self.weights = torch.rand(ranks, CAP, TOPK, generator=generator)
         self.owners = torch.where(self.ids < 0, -1, self.ids // (EXPERTS // ranks))
@@ -93,7 +114,9 @@ class Trip:
 
     def send(self, call, rank, *arguments):
         addresses = [each.data_ptr() if torch.is_tensor(each) else each for each in arguments]
-        self.calls[rank] = call(rank, self.handles[rank].data_ptr(), CAP, *addresses)
+        has_flags = self.plans[rank].has_flags(CAP, self.cluster.hooks)
+        assert has_flags == (rank in self.cluster.flagged)
+        self.calls[rank] = call(rank, self.handles[rank].data_ptr(), CAP, has_flags, *addresses)
 
     def receive(self, check=None):
         for rank in self.live:
@@ -105,11 +128,11 @@ class Trip:
         plans = self.cluster.plans(replace(self.shape, format=Format.BF16))
         for rank in self.cluster.live:
             epoch = self.cluster.zeros("a combine's epoch", [1], torch.int64)
-            rows = self.rows[rank], self.shape.expert_rows * HIDDEN, HIDDEN, 0
+            rows = self.rows[rank], self.shape.expert_rows * self.shape.hidden, self.shape.hidden, 0
             choices = (
                 (0, False, 0) if self.shape.is_token_major else (self.ids[rank], True, self.weights[rank])
             )
-            options = False, 0, 0, 1 << 10, 0, 0, 1, 0
+            options = self.cluster.hooks, False, 0, 0, 1 << 10, 0, 0, 1, 0
             self.send(plans[rank].combine, rank, epoch, *rows, *choices, self.sums[rank], *options)
         return self
 
@@ -127,13 +150,15 @@ class ExpertTrip(Trip):
         ranks, zeros = len(cluster.ranks), cluster.zeros
         size = (ranks, EXPERTS // ranks, self.shape.expert_rows)
         dtype = torch.uint8 if wire_format is Format.FP8 else torch.bfloat16
-        self.rows = zeros("dispatch's rows", (*size, HIDDEN), dtype)
-        self.scales = zeros("dispatch's scales", size, torch.float32)
+        self.rows = zeros("dispatch's rows", (*size, cluster.hidden), dtype)
+        self.scales = zeros(
+            "dispatch's scales", (*size[:2], max(self.shape.scale_words, 1), size[2]), torch.float32
+        )
         self.counts = zeros("counts", size[:2], torch.int32)
         for rank in self.live:
-            sent = self.x[rank], HIDDEN, self.ids[rank], True, self.weights[rank], 0
+            sent = self.x[rank], cluster.hidden, self.ids[rank], True, self.weights[rank], 0
             received = self.rows[rank], self.scales[rank], self.counts[rank]
-            self.send(self.plans[rank].dispatch, rank, *sent, *received, True, 0, 0, 0, 0)
+            self.send(self.plans[rank].dispatch, rank, *sent, *received, cluster.hooks, 0, 0, 0, 0)
 
     def check_dispatch(self):
         for rank in self.live:
@@ -142,7 +167,7 @@ class ExpertTrip(Trip):
                 assert self.counts[rank, local] == len(expected)
                 if self.shape.format is Format.FP8:
                     values, expected_scales = reference.quantise(expected, round_scale=False)
-                    assert torch.equal(self.scales[rank, local, : len(expected)], expected_scales[:, 0])
+                    assert torch.equal(self.scales[rank, local, :, : len(expected)].T, expected_scales)
                     expected = values.view(torch.uint8)
                 assert torch.equal(self.rows[rank, local, : len(expected)], expected)
 
@@ -161,14 +186,18 @@ class TokenTrip(Trip):
         super().__init__(cluster, wire_format, RowOrder.TOKEN_MAJOR, is_in_place=slot is not None)
         size, self.slot = (len(cluster.ranks), self.shape.expert_rows), slot
         self.rows = cluster.zeros("dispatch's rows", (*size, self.shape.value_bytes), torch.uint8)
-        self.scales = cluster.zeros("dispatch's scales", size, torch.float32)
+        self.scales = cluster.zeros(
+            "dispatch's scales", (*size, max(self.shape.scale_words, 1)), torch.float32
+        )
         self.got_ids = cluster.zeros("dispatch's ids", (*size, TOPK), torch.int64)
         self.got_weights = cluster.zeros("dispatch's weights", (*size, TOPK), torch.float32)
         for rank in self.live:
-            options = -1 if slot is None else slot, True, 2 * HIDDEN, 0
+            options = -1 if slot is None else slot, True, 2 * cluster.hidden, 0
             sent = self.x[rank], 0, self.ids[rank], self.weights[rank]
             received = *self.landing(rank), self.got_ids[rank], self.got_weights[rank]
-            self.send(self.plans[rank].dispatch_tokens, rank, *options, *sent, *received, 0, 0, 0, 0)
+            self.send(
+                self.plans[rank].dispatch_tokens, rank, *options, *sent, *received, cluster.hooks, 0, 0, 0, 0
+            )
 
     def landing(self, rank):
         if self.slot is None:
@@ -192,7 +221,7 @@ class TokenTrip(Trip):
             came, expected = is_ours.any(2).flatten(), self.x[is_ours.any(2)]
             if self.shape.format is Format.FP8:
                 expected, scales = reference.quantise(expected, round_scale=False)
-                assert torch.equal(self.scales[rank][came], scales[:, 0])
+                assert torch.equal(self.scales[rank][came], scales)
             assert torch.equal(self.rows[rank][came], expected.view(torch.uint8))
 
     def expected_sums(self, rank):
@@ -200,5 +229,5 @@ class TokenTrip(Trip):
         return (self.x[rank].float() * answers[:, None] + 0).bfloat16()
 
 
-def _view(address, nbytes, dtype):
+def view_of(address, nbytes, dtype):
     return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=dtype)

@@ -1,17 +1,20 @@
 // The kernels that are built ahead, as one file, since their headers take longer to compile than they do.
 #include "internode_ll/combine_recv.cu"
 #include "internode_ll/combine_send.cu"
+#include "internode_ll/combine_send_recv.cu"
 #include "internode_ll/combine_send_signalled.cu"
 #include "internode_ll/dispatch_recv.cu"
 #include "internode_ll/dispatch_send.cu"
+#include "internode_ll/dispatch_send_recv.cu"
 #include "internode_ll/route_messages.cu"
 #include "internode_ll/token_recv.cu"
 #include "internode_ll/token_send.cu"
+#include "internode_ll/token_send_recv.cu"
 #include "internode_ll/wait_kernel.cu"
 
 // Stands for a caller's kernel. It is here so that its accesses are checked too.
 void copy_on_stream(int rank, char* target, const char* source, size_t bytes) {
-  streams::enqueue(rank, 1, gpu::kLanes, 0, [=] {
+  streams::enqueue(rank, 1, 1, gpu::kLanes, 0, [=] {
     for (size_t at = threadIdx.x; at < bytes; at += gpu::kLanes) target[at] = source[at];
   });
 }

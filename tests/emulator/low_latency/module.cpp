@@ -12,10 +12,26 @@ PYBIND11_MODULE(emulated_kernels, module) {
   module.def("mask_in_combine", [](Endpoint& endpoint, int peer) {
     endpoint.window.mailboxes[mailbox_index(peer, kCombine)].masked = kLeftOut;
   });
+  // As if every call up to this one had been made with stamps, and received. All ranks must do it.
+  module.def("skip_to", [](Endpoint& endpoint, Epoch last) {
+    const Window& window = endpoint.window;
+    const EpochPerSlot drained = with_slot({{last - 1, last - 1}}, slot_of(last), last);
+    for (int kind = 0; kind < kKinds; ++kind) {
+      window.state().send_counters[kind] = last * kShares, window.state().drained[kind] = drained;
+      for (int peer = 0; peer < window.ranks; ++peer) {
+        Mailbox& mailbox = window.mailboxes[mailbox_index(peer, kind)];
+        mailbox.credits = drained;
+        for (const Epoch epoch : drained.word) mailbox.headers[slot_of(epoch)] = header_words(epoch, {});
+        std::fill_n(mailbox.stamps[0].word, kStamps, last);
+      }
+    }
+  });
   module.def("copy", [](int rank, Address target, Address source, size_t bytes) {
     copy_on_stream(rank, at(target), at(source), bytes);
   });
-  module.def("reset", [](int edit) { streams::reset(), gpu::edit = edit; });
+  module.def("reset", [](int edit, bool finds_races) { streams::reset(finds_races), gpu::edit = edit; });
+  module.def("queued_kernels", streams::queued_kernels);
+  module.def("stop_after", streams::stop_after);
   module.def("allocate", [](const std::string& name, size_t bytes, size_t alignment, size_t first_checked) {
     return reinterpret_cast<Address>(happens_before::allocate(name, bytes, alignment, first_checked));
   });

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMostRanks = 3, kMostBlocks = 6, kMostThreads = 1024;
 
 struct Launch {
-  int blocks, threads;
+  int blocks, roles, threads;
   size_t dynamic_shared_bytes;
   std::function<void()> kernel;
 };
@@ -22,6 +22,7 @@ struct Stream {
   std::vector<std::unique_ptr<gpu::Warp>> warps;
   std::map<std::pair<int, std::string>, void*> shared_variables;
   int slowness;
+  int turns_left = -1;
 };
 
 std::vector<Stream> streams;
@@ -32,6 +33,7 @@ void start_kernel(int rank) {
   for (int index = 0; index < launch.blocks; ++index) {
     const auto block = std::make_shared<gpu::Block>(
         gpu::Block{rank, index, launch.blocks, launch.threads, [&](char*) { launch.kernel(); }});
+    block->roles = launch.roles;
     const int slowness = gpu::random() % 2 ? 1 : 4;
     for (int warp = 0; warp < launch.threads / gpu::kLanes; ++warp)
       stream.warps.emplace_back(new gpu::Warp{block, warp, slowness});
@@ -43,7 +45,7 @@ void run_a_warp(int rank) {
   if (stream.warps.empty()) start_kernel(rank);
   const auto chosen = stream.warps.begin() + gpu::random() % stream.warps.size();
   if (gpu::random() % (*chosen)->slowness) return;
-  ++gpu::clock_ns;
+  ++gpu::clock_ns, --stream.turns_left;
   gpu::run_turn(**chosen);
   if ((*chosen)->live_lanes) return;
   stream.warps.erase(chosen);
@@ -53,20 +55,26 @@ void run_a_warp(int rank) {
   stream.shared_variables.clear();
 }
 
-bool has_work(const Stream& stream) { return !stream.launches.empty(); }
+bool has_work(const Stream& stream) { return !stream.launches.empty() && stream.turns_left; }
 
 }  // namespace
 
-void reset() {
-  happens_before::reset(kMostRanks, kMostBlocks, kMostThreads);
+void reset(bool finds_races) {
+  happens_before::reset(finds_races ? kMostRanks : 0, kMostBlocks, kMostThreads);
   streams = std::vector<Stream>(kMostRanks);
   gpu::clock_ns = 0;
 }
 
-void enqueue(int rank, int blocks, int threads, size_t dynamic_shared_bytes, std::function<void()> kernel) {
-  if (blocks > kMostBlocks) throw std::length_error("the emulator has no room for that many blocks");
-  streams.at(rank).launches.push_back({blocks, threads, dynamic_shared_bytes, std::move(kernel)});
+void enqueue(int rank, int blocks, int roles, int threads, size_t dynamic_shared_bytes,
+             std::function<void()> kernel) {
+  if (blocks * roles > kMostBlocks) throw std::length_error("the emulator has no room for that many blocks");
+  streams.at(rank).launches.push_back(
+      {blocks * roles, roles, threads, dynamic_shared_bytes, std::move(kernel)});
 }
+
+void stop_after(int rank, int turns) { streams.at(rank).turns_left = turns; }
+
+int queued_kernels(int rank) { return streams.at(rank).launches.size(); }
 
 void run(unsigned seed) {
   // Long enough for one rank to get a kernel ahead of another.
@@ -83,7 +91,7 @@ void run(unsigned seed) {
 
 void* shared_variable(const char* name, size_t bytes) {
   Stream& stream = streams[gpu::warp->block->rank];
-  void*& variable = stream.shared_variables[{blockIdx.x, name}];
+  void*& variable = stream.shared_variables[{gpu::warp->block->index, name}];
   if (!variable)
     variable =
         happens_before::allocate(std::string("the shared variable ") + name,

@@ -5,9 +5,16 @@
 
 namespace streams {
 
-void reset();
+// Without `finds_races`, a run goes on past them.
+void reset(bool finds_races);
 
-void enqueue(int rank, int blocks, int threads, size_t dynamic_shared_bytes, std::function<void()> kernel);
+void enqueue(int rank, int blocks, int roles, int threads, size_t dynamic_shared_bytes,
+             std::function<void()> kernel);
+
+// After this many turns of its warps the rank stops for good, in the middle of any kernel.
+void stop_after(int rank, int turns);
+
+int queued_kernels(int rank);
 
 // Runs all streams to their end, or to the first race.
 void run(unsigned seed);

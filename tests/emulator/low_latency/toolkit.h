@@ -9,6 +9,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __noinline__
+#define __CUDA_ARCH_LIST__ __CUDA_ARCH__
 
 // The runtime. A stream's handle is its rank.
 enum cudaError_t { cudaSuccess };
@@ -20,7 +21,10 @@ enum {
 };
 using cudaStream_t = struct CUstream_st*;
 using CUfunction = struct CUfunc_st*;
-using dim3 = unsigned;
+struct dim3 {
+  unsigned x, y;
+  dim3(unsigned columns = 1, unsigned rows = 1) : x(columns), y(rows) {}
+};
 struct cudaFuncAttributes {};
 struct cudaLaunchAttribute {
   int id;
@@ -47,10 +51,10 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { ret
 inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
 
 // The real one is not told the parameter's type, so this takes `kernel` and `params` from its caller.
-#define cudaLaunchKernelExC(config, entry, arguments)                                                    \
-  (void(arguments),                                                                                      \
-   streams::enqueue(reinterpret_cast<intptr_t>((config)->stream), (config)->gridDim, (config)->blockDim, \
-                    (config)->dynamicSmemBytes, [kernel, params] { kernel(params); }),                   \
+#define cudaLaunchKernelExC(config, entry, arguments)                                                        \
+  (void(arguments),                                                                                          \
+   streams::enqueue(reinterpret_cast<intptr_t>((config)->stream), (config)->gridDim.x, (config)->gridDim.y,  \
+                    (config)->blockDim.x, (config)->dynamicSmemBytes, [kernel, params] { kernel(params); }), \
    cudaSuccess)
 
 // The driver, which launches only the kernels that call NVSHMEM. Those do not run here.

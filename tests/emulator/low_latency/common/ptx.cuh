@@ -7,6 +7,12 @@ namespace ll_ep::ptx {
 
 inline void fence_release_system() { happens_before::release_fence(Scope::kSystem); }
 
+constexpr bool kIsHopperOrLater = true;
+
+inline void clear_if_equal(uint64_t* target, uint64_t value) {
+  update(target, [=](uint64_t old) { return old == value ? 0 : old; });
+}
+
 template <typename T>
 T load_streaming(const T* source) {
   return *source;
@@ -15,6 +21,7 @@ template <typename T>
 T* pinned(T* address) {
   return address;
 }
+inline int opaque(int value) { return value; }
 
 // A kernel starts only once the one before it has ended.
 inline void wait_for_previous_kernel() {}
