@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from ll_ep import Buffer
+from ll_ep.low_latency.pending import PendingCall
 from ll_ep.tools.engine_size import PAGE_BYTES, engine_sizes
 from ll_ep.tools.models import PRESETS
 
@@ -70,6 +71,12 @@ def overlap(part, sizes):
     return rows_seen[: len(rows_seen) // 2]
 
 
+def hooks_in(step):
+    with mock.patch.object(PendingCall, "__init__", autospec=True, side_effect=PendingCall.__init__) as made:
+        step()
+    return made.call_count
+
+
 def run_steps(rank, model, port):
     config = configure(model, *FLAG, *SMALL_CAP)
     with joined(config, rank, port):
@@ -90,6 +97,11 @@ def run_steps(rank, model, port):
         # The micro-batches lie on either side of the cap.
         assert overlap(both, [CAP, CAP + 1]) == [BATCHED_ROWS, (2 * CAP + 2,)]
         assert overlap(in_chunks, [CAP, CAP + 1]) == [BATCHED_ROWS] * 4
+
+        for part in (tokens, in_chunks):
+            assert hooks_in(lambda part=part: part.step((3, 5), has_shared_experts=False)) == 0
+            assert hooks_in(lambda part=part: part.step((3, 5))) == 1
+            assert hooks_in(lambda part=part: overlap(part, [3, 3])) == 2 * 2 * 2
 
         ours = all2all_utils.get_ep_all2all_manager()
         assert len(ours._open) == 2  # All layers share them.
@@ -130,7 +142,8 @@ def test_buffer_memory_follows_the_decode_cap_and_not_the_step():
     assert [[size >> 20 for size in each] for each in sizes] == [[0, 114], [75, 0]]
     assert len(buffers_asked_for(256)) == 1
     plan = engine_sizes("vllm", PRESETS["deepseek-v3"], 256, 8, 8, shrink=False)
-    assert 0 <= plan["decode"] - sizes[0][1] < PAGE_BYTES and 0 <= plan["prefill"] - sizes[1][0] < PAGE_BYTES
+    assert 0 <= plan["decode"] - sizes[0][1] - (10 << 20) < PAGE_BYTES  # With the cells for small calls.
+    assert 0 <= plan["prefill"] - sizes[1][0] < PAGE_BYTES
 
 
 def test_normal_mode_has_room_for_every_node():

@@ -128,32 +128,27 @@ class Layer:
             x, w1, w2, weights, ids, activation, EXPERTS, self.expert_map, False, **shared
         )
 
-    def check(self, tokens, alone=False):
+    def check(self, tokens, alone=False, has_shared_experts=True):
         x = torch.randn(tokens, HIDDEN).bfloat16()
         weights, ids = torch.rand(len(x), EXPERTS).topk(TOPK)
         ids[1:2] = -1  # As vLLM marks its padding.
         shared_inputs = []
-        out = self.apply(
-            x,
-            weights,
-            ids,
-            shared_experts=lambda given, _: shared_inputs.append(given),
-            shared_experts_input=x,
-        )
-        assert len(shared_inputs) == 1 and shared_inputs[0] is x
+        shared = {"shared_experts": lambda given, _: shared_inputs.append(given), "shared_experts_input": x}
+        out = self.apply(x, weights, ids, **(shared if has_shared_experts else {}))
+        assert [given is x for given in shared_inputs] == [True] * has_shared_experts
         weights = weights * (ids >= 0) * ((self.expert_map[ids] >= 0) | (not alone))
         by_expert = torch.stack([expert(x, *each) for each in zip(self.w1, self.w2, strict=True)], dim=1)
         expected = (by_expert.float()[torch.arange(len(x))[:, None], ids] * weights[..., None]).sum(1)
         assert ((out - expected).norm(dim=1) <= 0.02 * expected.norm(dim=1)).all()
 
-    def step(self, batches, alone=False):
+    def step(self, batches, alone=False, has_shared_experts=True):
         """Returns the shape of the rows that each call of the experts got."""
         own = batches[self.rank]
         rows_seen.clear()
         with set_forward_context(
             None, self.config, num_tokens=own, num_tokens_across_dp=torch.tensor(batches)
         ):
-            self.check(-(-own // self.sp_size), alone)
+            self.check(-(-own // self.sp_size), alone, has_shared_experts)
         return list(rows_seen)
 
 

@@ -73,6 +73,7 @@ class Layer:
 
     def apply(self, **call: Any) -> Any:
         step = Step.of(self._moe, self._ranks, len(call["hidden_states"]))
+        self.decode.prepare_finalize.has_shared_experts = call.get("shared_experts") is not None
         if self._is_batched:
             self._reserve_decode_workspace(call)
         if self.prefill is not None:

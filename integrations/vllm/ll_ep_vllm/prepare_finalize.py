@@ -76,6 +76,7 @@ class LlEpPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):
         super().__init__()
         self.manager, self.buffer, self.moe, self.cap = manager, buffer, moe, cap
         self.experts: Any = None
+        self.has_shared_experts = False  # vLLM runs them between a combine and its hook.
         self._handles: dict[int, Any] = {}  # By micro-batch.
 
     @abstractmethod
@@ -147,6 +148,10 @@ class LlEpPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):
     def finalize(self, *args: Any, **kwargs: Any) -> None:
         _at_once(*self.finalize_async(*args, **kwargs))
 
+    def _overlaps_combine(self) -> bool:
+        """A call is faster with no hook, so it has one only if vLLM has work to put before that."""
+        return self.has_shared_experts or dbo_enabled()
+
     def _call_cap(self, step: Step) -> int:
         """No more than this step needs, so that a small one gives the experts few rows."""
         return max(min(step.most, self.cap), 1)
@@ -170,7 +175,7 @@ class LlEpExpertMajor(LlEpPrepareAndFinalize):
             use_fp8=as_fp8,
             round_scale=as_fp8 and is_deep_gemm_e8m0_used(),  # As vLLM's own quantiser does.
             use_ue8m0=as_fp8 and self.experts.supports_packed_ue8m0_act_scales(),
-            return_recv_hook=True,
+            return_recv_hook=dbo_enabled(),
         )
 
         def receiver() -> Prepared:
@@ -183,7 +188,8 @@ class LlEpExpertMajor(LlEpPrepareAndFinalize):
     def combine(
         self, handle: Any, y: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
     ) -> tuple[Hook | None, Hook]:
-        hook = self.buffer.low_latency_combine(y, ids, weights, handle, return_recv_hook=True, out=out)[2]
+        hooked = self._overlaps_combine()
+        hook = self.buffer.low_latency_combine(y, ids, weights, handle, return_recv_hook=hooked, out=out)[2]
         return hook, lambda: None
 
     def _call_cap(self, step: Step) -> int:
@@ -218,14 +224,15 @@ class LlEpTokenMajor(RowPerToken):
     def dispatch(self, batch: Batch) -> Dispatched:
         sent, cap = batch.activations.to_send(batch.x), self._call_cap(batch.step)
         received, ids, weights, handle, hook = self.buffer.dispatch_tokens(
-            sent, batch.ids, batch.weights, cap, batch.experts, return_recv_hook=True
+            sent, batch.ids, batch.weights, cap, batch.experts, return_recv_hook=dbo_enabled()
         )
         return Dispatched(handle, hook, lambda: self._for_experts(batch, received, ids, weights))
 
     def combine(
         self, handle: Any, y: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
     ) -> tuple[Hook | None, Hook]:
-        return self.buffer.combine_tokens(y, handle, out=out, return_recv_hook=True)[1], lambda: None
+        hook = self.buffer.combine_tokens(y, handle, out=out, return_recv_hook=self._overlaps_combine())[1]
+        return hook, lambda: None
 
 
 class LlEpNormal(RowPerToken):
