@@ -2,6 +2,7 @@
 
 from .api.alias import install_as_deep_ep
 from .api.buffer import Buffer
+from .api.dequantising import dequantise
 from .comm.streams import EventHandle, EventOverlap
 from .common.errors import PeerTimeout
 from .normal import Config
@@ -16,6 +17,7 @@ __all__ = [
     "PeerTimeout",
     "Permutation",
     "Statistics",
+    "dequantise",
     "install_as_deep_ep",
     "permute",
     "unpermute",

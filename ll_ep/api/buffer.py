@@ -19,7 +19,7 @@ from ..comm.settings import Links, Settings, agree
 from ..comm.streams import EventHandle, EventOverlap
 from ..common.formats import Format
 from ..common.nvtx import marked
-from ..common.shape import MAX_RANKS, MAX_TOPK, Shape, within
+from ..common.shape import MAX_EXPERTS, MAX_RANKS, MAX_TOPK, Shape, experts_of, within
 from ..common.torch_internals import never_traced
 from ..compiled import calls as traced
 from ..compiled.calls import traced_as
@@ -141,6 +141,11 @@ class Buffer:
     def nbytes(self) -> int:
         """All the device memory that the buffer holds."""
         return sum(backend.nbytes for backend in self._context.backends)
+
+    def local_experts(self, num_experts: int) -> range:
+        """The global ids of the experts that this rank holds, in the order of a dispatch's results."""
+        experts = within("num_experts", num_experts, 1, MAX_EXPERTS, "count the experts of all ranks")
+        return experts_of(self.rank, self.group_size, experts)
 
     def destroy(self) -> None:
         """Wait for the queued work and free the memory, or leave that to the last graph or view that uses it.

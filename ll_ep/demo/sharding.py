@@ -17,9 +17,10 @@ class ShardedExperts(nn.Module):
     def __init__(self, experts: Any, buffer: Buffer, cap: int) -> None:
         super().__init__()
         self.buffer, self.cap, self.num_experts = buffer, cap, experts.num_experts
+        own = buffer.local_experts(self.num_experts)
         for weights in experts.parameters():
-            weights.data = weights.data.tensor_split(buffer.group_size)[buffer.rank].clone()
-            experts.num_experts = len(weights)
+            weights.data = weights.data[own.start : own.stop].clone()
+        experts.num_experts = len(own)
         self.local = experts
 
     def forward(self, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
