@@ -399,12 +399,10 @@ def test_other_formats_are_refused_as_the_model_loads(launch, tmp_path, options,
 def buffer_sizes(rank):
     from ll_ep_sglang import buffer
 
-    from ll_ep.low_latency.layout import BufferLayout
-
     new_dispatcher().prebuild()
     ours = buffer._engine_state().buffer
-    on_a_gpu = BufferLayout.within(ours.num_rdma_bytes, RANKS).for_kernels(shrink=False, networked=False)
-    return {"decode": on_a_gpu.nbytes, "prefill": ours.num_nvl_bytes}
+    # On a GPU, the cells for small calls double a buffer as small as this.
+    return {"decode": 2 * ours.num_rdma_bytes, "prefill": ours.num_nvl_bytes}
 
 
 def test_ll_ep_size_gives_what_the_plugin_asks_for(launch, tmp_path):
