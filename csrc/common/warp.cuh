@@ -35,8 +35,17 @@ struct WarpItems {
 __device__ __forceinline__ int inclusive_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
+#ifdef __CUDACC__
+    // The shuffle itself tells whether there is such a lane, which halves the instructions.
+    asm volatile(
+        "{.reg .s32 below; .reg .pred exists;"
+        "shfl.sync.up.b32 below|exists, %0, %1, 0, -1; @exists add.s32 %0, %0, below;}"
+        : "+r"(value)
+        : "r"(distance));
+#else
     const int below = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_index() >= distance) value += below;
+#endif
   }
   return value;
 }

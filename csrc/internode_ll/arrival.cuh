@@ -124,13 +124,12 @@ __device__ __forceinline__ bool wait_for_peer(const Window& window, int peer, Ep
 }
 
 // Waits until the call has arrived from every peer, or that peer is masked. A warp watches a peer, and
-// then calls `on_verdict(peer, present, header)`. If it is absent, `on_absence(peer)` comes first.
-// The caller follows it with a barrier. `dispatch` is the one that a
-// combine answers.
-template <Kind kKind, typename OwnSend, typename OnVerdict, typename OnAbsence>
+// then calls `on_verdict(peer, present, header)`. The caller follows it with a barrier.
+// `dispatch` is the one that a combine answers.
+template <Kind kKind, typename OwnSend, typename OnVerdict>
 __device__ __forceinline__ void watch_peers(const Window& window, const OwnSend& own_send, uint64_t signature,
                                             const Epoch* dispatch, Counters<int64_t> waited_ns,
-                                            OnVerdict on_verdict, OnAbsence on_absence) {
+                                            OnVerdict on_verdict) {
   static_assert(kStampGroups == kWarpSize);
   Epoch epoch;
   Header expected{signature}, header;
@@ -152,7 +151,6 @@ __device__ __forceinline__ void watch_peers(const Window& window, const OwnSend&
     const bool present = is_present(peer) || (!__any_sync(kAllLanes, masked) &&
                                               wait_for_peer<kKind>(window, peer, epoch, own_send, expected,
                                                                    waited_ns, deadline, header));
-    if (!present) on_absence(peer);
     on_verdict(peer, present, header);
   }
 }

@@ -5,7 +5,7 @@ namespace ll_ep::internode_ll {
 constexpr int kMaxNarrowWarps = 8;
 
 template <typename Rows, Returned kReturned>
-__global__ void __launch_bounds__(Rows::kInCells ? kFlaggedSumWarps * kWarpSize : kMaxThreads, 1)
+__global__ void __launch_bounds__(Rows::kInCells ? kFlaggedWarps * kWarpSize : kMaxThreads, 1)
     combine_recv(const __grid_constant__ CombineRecv params) {
   if constexpr (!Rows::kInCells || kHasFlags) receive_combine<Rows, kReturned, SentBefore<kCombine>>(params);
 }
@@ -56,7 +56,7 @@ static auto combine_recv_for(Format format, Returned returned, bool has_flags, b
 void launch_combine_recv(const Launcher& launcher, CombineRecv params, Expected expected) {
   const bool is_narrow = sums_narrow_vectors(params, launcher.max_sms);
   Grid grid = size_combine_recv(params, launcher.max_sms, is_narrow, expected.has_flags);
-  if (expected.has_flags) grid.warps = std::min(grid.warps, kFlaggedSumWarps);
+  if (expected.has_flags) grid.warps = std::min(grid.warps, kFlaggedWarps);
   launcher.launch(
       combine_recv_for(params.shape.format, returned_by(params.shape), expected.has_flags, is_narrow), grid,
       params);

@@ -325,12 +325,11 @@ __device__ __forceinline__ void receive_combine(const CombineRecv& params) {
       present[threadIdx.x] = verdict.is_present, saw_absence = !verdict.is_present;
     }
   } else {
-    watch_peers<kCombine>(
-        params.window, own_send, params.shape.signature, params.handle.epoch, params.waited_ns,
-        [&](int peer, bool is_present, const Header&) {
-          if (lane_index() == 0) present[peer] = is_present;
-        },
-        [&](int) { saw_absence = true; });
+    watch_peers<kCombine>(params.window, own_send, params.shape.signature, params.handle.epoch,
+                          params.waited_ns, [&](int peer, bool is_present, const Header&) {
+                            if (lane_index() == 0) present[peer] = is_present;
+                            saw_absence |= !is_present;
+                          });
   }
   Term term;
   if (warp_items.first < items)

@@ -2,10 +2,18 @@
 
 namespace ll_ep::internode_ll {
 
+// The rarer ways take more registers.
+constexpr int most_warps(bool plain, bool has_flags) {
+  return !plain ? Grid::kLoneWarps : has_flags ? kFlaggedWarps : kRoomyWarps;
+}
+
+template <Sources kSources, bool kOwnFlags>
+constexpr int kMostThreads = most_warps(kSources == Sources::kPlain, kOwnFlags) * kWarpSize;
+
 template <typename Vector, Sources kSources, bool kWeighted, bool kOwnFlags = false>
-__global__ void __launch_bounds__(kRoomyWarps* kWarpSize, 1)
+__global__ void __launch_bounds__((kMostThreads<kSources, kOwnFlags>), 1)
     dispatch_recv(const __grid_constant__ DispatchRecv params) {
-  using Layout = ToExperts<Vector, kSources == Sources::kPlain, kWeighted>;
+  using Layout = ToExperts<Vector, kSources, kWeighted>;
   if constexpr (!kOwnFlags || kHasFlags)
     receive_entries<Layout, kSources, SentBefore<kDispatch>, kOwnFlags>(params);
 }
@@ -28,7 +36,7 @@ Grid size_dispatch_recv(DispatchRecv& params, int max_sms, Expected expected) {
 
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, Expected expected) {
   Grid grid = size_dispatch_recv(params, launcher.max_sms, expected);
-  grid.warps = std::min(grid.warps, kRoomyWarps);
+  grid.warps = std::min(grid.warps, most_warps(is_plain(params), expected.has_flags));
   const auto kernel_for = params.shape.is_weighted ? dispatch_recv_for<true> : dispatch_recv_for<false>;
   launcher.launch(kernel_for(params.shape.vector_bytes(), is_plain(params), expected.has_flags), grid,
                   params);

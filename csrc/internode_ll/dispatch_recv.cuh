@@ -1,47 +1,70 @@
 // Copies arrived rows to their experts, ordered by source rank and token, and records the way back.
 #pragma once
 
-#include "internode_ll/entry_list.cuh"
+#include "internode_ll/receiving.cuh"
 
 namespace ll_ep::internode_ll {
 
-// The expert-major Layout of receive_entries(). `kPlain` has same-node sources only, shared combine rows,
-// and scales in columns.
-template <typename Vector, bool kPlain, bool kWeighted>
+// Each lane that `wants` it gets a count that its source has sent in a cell. Out of line, since the loops
+// that call it seldom need it.
+struct AwaitedCount {
+  uint32_t rows;
+  bool has_come;
+};
+
+inline __device__ __noinline__ AwaitedCount wait_for_count(Window window, Epoch epoch, Cell* place,
+                                                           bool wants) {
+  AwaitedCount count;
+  count.has_come = wait_for_value(window, epoch, lane_index(), place, count.rows, wants);
+  return count;
+}
+
+// The expert-major Layout of receive_entries(). With plain sources it has shared combine rows, and
+// scales in columns.
+template <typename Vector, Sources kSources, bool kWeighted>
 struct ToExperts {
-  static constexpr bool kIsHeld = false;
+  static constexpr bool kIsHeld = false, kPlain = kSources == Sources::kPlain;
+  using Place = typename EntryList<kSources>::Place;
   using Listed = ListedEntry<kWeighted>;
 
   const DispatchRecv& params;
-  const EntryList& list;
+  const EntryList<kSources>& list;
   WarpItems warp_items;
   Epoch epoch;
 
-  __device__ __forceinline__ void deliver_stamped(uint32_t entries, bool counts_them) const {
-    copy_stamped_rows<false>(entries);
-    if (!counts_them) return;
-    for_each_expert([&](int expert) {
-      int total = 0;
+  __device__ __forceinline__ bool copy_stamped_rows() const {
+    return list.template for_each_piece<false>(
+        warp_items, params.split.pieces,
+        [&](Place place, uint32_t piece) { return copy_stamped_piece(place, piece); });
+  }
+
+  __device__ __forceinline__ bool copy_flagged_rows() const {
+    return list.template for_each_piece<true>(
+        warp_items, params.flagged_split.pieces,
+        [&](Place place, uint32_t piece) { return copy_flagged_piece(place, piece); });
+  }
+
+  // Counts the experts' rows, from the last warp back, where warps have the least to copy.
+  __device__ __forceinline__ bool finish() const {
+    const int ranks = params.window.ranks;
 #pragma unroll 1
-      for (int source = lane_index(); source - lane_index() < params.window.ranks; source += kWarpSize)
-        total = write_ranges(expert, source, total,
-                             source < params.window.ranks ? stamped_rows(source, expert) : 0);
-      return write_count(expert, total), true;
-    });
-  }
-
-  __device__ __forceinline__ bool deliver_flagged(FlaggedEntries entries) const {
-    return copy_flagged_rows<false>(entries) && count_rows<false>();
-  }
-
-  __device__ __forceinline__ bool deliver_mixed() const {
-    return copy_stamped_rows<true>(list.starts[params.window.ranks]) &&
-           copy_flagged_rows<true>(list.flagged_entries()) && count_rows<true>();
+    for (int expert = warp_items.step - 1 - warp_items.first; expert < params.shape.local_experts;
+         expert += warp_items.step) {
+      uint32_t rows = stamped_rows(lane_index(), expert, ranks);
+      if (!add_flagged_rows(expert, ranks, rows)) return false;
+      int total = write_ranges(expert, lane_index(), 0, rows);
+#pragma unroll 1
+      for (int source = kWarpSize + lane_index(); !kPlain && source - lane_index() < ranks;
+           source += kWarpSize)
+        total = write_ranges(expert, source, total, stamped_rows(source, expert, ranks));
+      if (lane_index() == 0) params.counts[expert] = total, params.cumulative_counts.add(expert, total);
+    }
+    return true;
   }
 
   // Every row counts, so that no expert's result looks whole.
   template <typename OwnSend>
-  __device__ __forceinline__ void spoil(const OwnSend&) const {
+  __device__ __forceinline__ static void spoil(const DispatchRecv& params, const OwnSend&) {
     const Shape& shape = params.shape;
     const uint64_t rows = uint64_t{shape.local_experts} * shape.expert_rows;
     spoil_received(params.handle, [&](auto fill) {
@@ -54,40 +77,28 @@ struct ToExperts {
   }
 
  private:
-  // How many rows the lane's source has for an expert, if it is below `end`, where any source has flags.
-  template <bool kMixed>
-  struct RowCount {
-    bool has_flags;
-    Cell* place;
-    Flagged<uint32_t> rows;
+  // How many rows a source below `end` has for an expert, if they come with stamps.
+  __device__ __forceinline__ uint32_t stamped_rows(int source, uint32_t local_expert, int end) const {
+    const Window& window = params.window;
+    if (source >= end || !list.has_stamped_entries(source)) return 0;
+    return advance<uint32_t>(window.base, window.inbox(slot_of(epoch), source))[local_expert];
+  }
 
-    __device__ __forceinline__ RowCount(const ToExperts& to, int end, uint32_t local_expert)
-        : has_flags(lane_index() < end && (!kMixed || to.list.has_flags(lane_index()))),
-          place(to.params.cells.count(to.flagged_inbox(lane_index()), local_expert)),
-          rows(kMixed && lane_index() < end && !has_flags ? to.stamped_rows(lane_index(), local_expert) : 0,
-               flag_of(to.epoch)) {}
-
-    __device__ __forceinline__ void load() {
-      if (has_flags) rows.load(place);
-    }
-
-    __device__ __forceinline__ bool wait(const Window& window, Epoch epoch) {
-      const Flag flag = flag_of(epoch);
-      return wait_for_flags<kDispatch>(
-          window, epoch, [&] { return load(), rows.has(flag); },
-          [&] { return rows.has(flag) ? kNoneLate : lane_index(); });
-    }
-  };
+  // The same for the lane's source, if they come with flags. False if a count never arrives.
+  __device__ __forceinline__ bool add_flagged_rows(uint32_t local_expert, int end, uint32_t& rows) const {
+    if (!list.any_has_flags()) return true;
+    const AwaitedCount count = wait_for_count(params.window, epoch, flagged_count(local_expert),
+                                              lane_index() < end && list.has_flags(lane_index()));
+    rows += count.rows;
+    return __all_sync(kAllLanes, count.has_come);
+  }
 
   __device__ __forceinline__ uint32_t flagged_inbox(int source) const {
     return params.cells.inbox(slot_of(epoch), source, params.window.ranks);
   }
 
-  __device__ __forceinline__ uint32_t stamped_rows(int source, uint32_t local_expert) const {
-    const Window& window = params.window;
-    return list.has(source)
-               ? advance<uint32_t>(window.base, window.inbox(slot_of(epoch), source))[local_expert]
-               : 0;
+  __device__ __forceinline__ Cell* flagged_count(uint32_t local_expert) const {
+    return params.cells.count(flagged_inbox(lane_index()), local_expert);
   }
 
   // A remote source gets its rows back in the order of its entries, or if they are summed, of its tokens.
@@ -114,46 +125,27 @@ struct ToExperts {
     if constexpr (kWeighted) params.handle.summands[index] = entry.summand;
   }
 
-  template <bool kMixed>
-  __device__ __forceinline__ bool copy_stamped_rows(uint32_t entries) const {
-    const int items = entries * params.split.pieces.value;
-#pragma unroll 1
-    for (int item = warp_items.first; item < items; item += warp_items.step)
-      if (!copy_stamped_piece<kMixed>(params.split.pieces.quotient(item),
-                                      params.split.pieces.remainder(item)))
-        return false;
-    return true;
-  }
-
-  template <bool kMixed>
-  __device__ __forceinline__ bool copy_stamped_piece(uint32_t index, uint32_t piece) const {
+  __device__ __forceinline__ bool copy_stamped_piece(Place at, uint32_t piece) const {
+    const auto [source, position, index] = at;
     const Window& window = params.window;
     const Shape& shape = params.shape;
-    const uint32_t source = list.source_of(index, window.ranks);
-    if (kMixed && list.has_flags(source)) return true;
     const Lines inbox = window.inbox(slot_of(epoch), source);
-    const uint32_t position = index - list.starts[source];
     const Listed entry = advance<Listed>(window.base, inbox + shape.entries_offset)[position];
 
-    uint32_t earlier_rows;
-    if constexpr (kMixed) {
-      RowCount<true> count(*this, source, entry.local_expert());
-      if (!count.wait(window, epoch)) return false;
-      earlier_rows = count.rows.value();
-    } else {
-      earlier_rows = lane_index() < source ? stamped_rows(lane_index(), entry.local_expert()) : 0;
-    }
+    uint32_t earlier_rows = stamped_rows(lane_index(), entry.local_expert(), source);
     const Lines place = kPlain ? shape.rows_offset + entry.token() * shape.row_size
-                               : list.rows_offsets[source] + entry.row() * shape.row_size;
+                               : list.rows_offset(source) + entry.row() * shape.row_size;
     const char* row = advance(window.base, inbox + place);
     RowPiece<Vector> values;
     values.load(row, params.split, piece);
     const uint32_t* const row_scales = reinterpret_cast<const uint32_t*>(row + shape.scales_offset);
     uint32_t word = piece * kWarpSize + lane_index();
     const uint32_t first_scale = word < shape.scale_words ? row_scales[word] : 0;
+    // Its branch also keeps the compiler from waiting for the counts before it loads the row.
+    if (!add_flagged_rows(entry.local_expert(), source, earlier_rows)) return false;
 #pragma unroll 1
-    for (int earlier = kWarpSize + lane_index(); !kMixed && earlier < source; earlier += kWarpSize)
-      earlier_rows += stamped_rows(earlier, entry.local_expert());
+    for (int earlier = kWarpSize + lane_index(); !kPlain && earlier < source; earlier += kWarpSize)
+      earlier_rows += stamped_rows(earlier, entry.local_expert(), source);
     const uint32_t expert_row = __reduce_add_sync(kAllLanes, earlier_rows) + entry.place();
 
     if (piece == 0 && lane_index() == 0)
@@ -168,63 +160,38 @@ struct ToExperts {
     return true;
   }
 
-  template <bool kMixed>
-  __device__ __forceinline__ bool copy_flagged_rows(FlaggedEntries entries) const {
-    const Divisor& pieces = params.flagged_split.pieces;
-    const int items = entries.count() * pieces.value;
-#pragma unroll 1
-    for (int item = warp_items.first; item < items; item += warp_items.step) {
-      const auto [source, position] = entries.find(pieces.quotient(item));
-      const uint32_t index = kMixed ? list.starts[source] + position : pieces.quotient(item);
-      if (!copy_flagged_piece<kMixed>(source, position, index, pieces.remainder(item))) return false;
-    }
-    return true;
-  }
-
-  template <bool kMixed>
-  __device__ __forceinline__ bool copy_flagged_piece(int source, uint32_t position, uint32_t index,
-                                                     uint32_t piece) const {
+  __device__ __forceinline__ bool copy_flagged_piece(Place at, uint32_t piece) const {
+    const int source = at.source;
     const Window& window = params.window;
     const CellLayout& cells = params.cells;
     const Flag flag = flag_of(epoch);
     const uint32_t inbox = flagged_inbox(source);
     Listed entry;
-    if (!wait_for_value(window, epoch, source, cells.entry<Listed>(inbox, position), entry)) return false;
+    if (!wait_for_value(window, epoch, source, cells.entry<Listed>(inbox, at.position), entry)) return false;
 
-    RowCount<kMixed> count(*this, source, entry.local_expert());
+    Flagged<uint32_t> earlier_rows(0, flag);
+    if (LL_EP_UNLIKELY(list.any_has_stamps()))
+      earlier_rows = {stamped_rows(lane_index(), entry.local_expert(), source), flag};
+    const bool awaits_count = lane_index() < source && list.has_flags(lane_index());
+    Cell* const count = flagged_count(entry.local_expert());
     FlaggedPiece row(cells, cells.row(inbox, entry.token()), params.flagged_split, piece,
                      params.shape.scale_words, flag);
-    const auto poll = [&] { return count.load(), row.load(), count.rows.has(flag) & row.has(flag); };
+    const auto poll = [&] {
+      if (awaits_count) earlier_rows.load(count);
+      row.load();
+      return earlier_rows.has(flag) & row.has(flag);
+    };
     const auto late_peer = [&] {
-      return !count.rows.has(flag) ? lane_index() : row.has(flag) ? kNoneLate : source;
+      return !earlier_rows.has(flag) ? lane_index() : row.has(flag) ? kNoneLate : source;
     };
     if (!wait_for_flags<kDispatch>(window, epoch, poll, late_peer)) return false;
 
-    const uint32_t expert_row = __reduce_add_sync(kAllLanes, count.rows.value()) + entry.place();
+    const uint32_t expert_row = __reduce_add_sync(kAllLanes, earlier_rows.value()) + entry.place();
     uint32_t* const scales = scales_of(entry, expert_row);
     row.store(values_of(entry, expert_row), scales, params.scales.word_stride);
     if (piece == 0 && lane_index() == 0)
-      record_route(index, entry, expert_row, source, entry.choice() | kInCells);
+      record_route(at.index, entry, expert_row, source, entry.choice() | kInCells);
     return kPlain || row.copy_more_scales(window, epoch, source, scales, params.scales.word_stride);
-  }
-
-  // From the last warp back, where warps have the least to copy.
-  template <typename Visit>
-  __device__ __forceinline__ bool for_each_expert(Visit visit) const {
-#pragma unroll 1
-    for (int expert = warp_items.step - 1 - warp_items.first; expert < params.shape.local_experts;
-         expert += warp_items.step)
-      if (!visit(expert)) return false;
-    return true;
-  }
-
-  template <bool kMixed>
-  __device__ __forceinline__ bool count_rows() const {
-    return for_each_expert([&](int expert) {
-      RowCount<kMixed> count(*this, params.window.ranks, expert);
-      if (!count.wait(params.window, epoch)) return false;
-      return write_count(expert, write_ranges(expert, lane_index(), 0, count.rows.value())), true;
-    });
   }
 
   // Each lane has a source, whose rows follow the `earlier` ones. Returns where the last lane's end.
@@ -233,17 +200,11 @@ struct ToExperts {
     if (source < ranks) params.handle.ranges[expert * ranks + source] = int64_t{end - rows} << 32 | rows;
     return __shfl_sync(kAllLanes, end, kWarpSize - 1);
   }
-
-  __device__ __forceinline__ void write_count(int expert, int rows) const {
-    if (lane_index() != 0) return;
-    params.counts[expert] = rows;
-    params.cumulative_counts.add(expert, rows);
-  }
 };
 
 // Whether the kernels that leave out the rare steps serve this call.
 inline bool is_plain(const DispatchRecv& params) {
-  return params.shape.vector_bytes() == sizeof(uint4) && !params.handle.remote_routes &&
+  return has_plain_sources(params) && params.shape.vector_bytes() == sizeof(uint4) &&
          !params.window.writer_region && !params.scales.tile_stride;
 }
 

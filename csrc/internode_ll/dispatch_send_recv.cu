@@ -8,8 +8,8 @@ __global__ void __launch_bounds__(kOneKernelWarps* kWarpSize, 1)
     dispatch_send_recv(const __grid_constant__ SendRecv<DispatchSend, DispatchRecv> params) {
   if constexpr (kHasFlags) {
     if (blockIdx.y == 0) return send_dispatch<Chunk, kWeighted, Delivery::kFlagsInOneKernel>(params.send);
-    receive_entries<ToExperts<uint4, true, kWeighted>, Sources::kPlain, SentAlongside<kDispatch>, true>(
-        params.receive);
+    receive_entries<ToExperts<uint4, Sources::kPlain, kWeighted>, Sources::kPlain, SentAlongside<kDispatch>,
+                    true>(params.receive);
   }
 }
 

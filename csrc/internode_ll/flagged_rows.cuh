@@ -43,32 +43,6 @@ __device__ __forceinline__ void send_global_scale(const Window& window, const Ce
     put_cells(to.offset, cells.global_scale(own_inbox(window, cells, send)), scale, flag_of(to.epoch));
 }
 
-// The entries that came with flags, as one list. Lane s has where those of source s end.
-class FlaggedEntries {
- public:
-  struct Place {
-    int source;
-    uint32_t position;
-  };
-
-  __device__ __forceinline__ explicit FlaggedEntries(uint32_t end) : end_(end) {}
-
-  __device__ __forceinline__ uint32_t count() const { return __shfl_sync(kAllLanes, end_, kWarpSize - 1); }
-
-  __device__ __forceinline__ uint32_t count_of(int source) const {
-    const uint32_t start = __shfl_sync(kAllLanes, end_, source - 1);
-    return __shfl_sync(kAllLanes, end_, source) - (source ? start : 0);
-  }
-
-  __device__ __forceinline__ Place find(uint32_t index) const {
-    const uint32_t start = __reduce_max_sync(kAllLanes, end_ <= index ? end_ : 0);
-    return {__popc(__ballot_sync(kAllLanes, end_ <= index)), index - start};
-  }
-
- private:
-  uint32_t end_;
-};
-
 // One piece of a row, with a word of its scales for each lane. Its split has kFlaggedVectorsPerLane.
 class FlaggedPiece {
  public:

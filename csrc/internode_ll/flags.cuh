@@ -76,13 +76,14 @@ struct Paused {
   bool is_in_time;
 };
 
-// Both are out of line, like wait_for_credits().
-inline __device__ __noinline__ Paused pause_for_flags(const Window& window, Deadline deadline) {
+// Both are out of line, like wait_for_credits(). A reference to the window would have the usual path fetch
+// the address of the parameters.
+inline __device__ __noinline__ Paused pause_for_flags(Window window, Deadline deadline) {
   const bool is_in_time = __all_sync(kAllLanes, deadline.pause(window));
   return {deadline, is_in_time};
 }
 
-inline __device__ __noinline__ void give_up_on(const Window& window, int peer, Phase phase, Epoch epoch) {
+inline __device__ __noinline__ void give_up_on(Window window, int peer, Phase phase, Epoch epoch) {
   if (peer != kNoneLate) mask_peer(window, peer, {Cause::kSilence, phase, epoch});
 }
 

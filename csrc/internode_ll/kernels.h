@@ -64,9 +64,9 @@ constexpr int kRoomyWarps = 24;
 // Enough to keep memory busy on a rank that sends little and receives much.
 constexpr int kMinCopyWarps = 8;
 
-// A lane keeps eight rows' cells in flight, which takes more registers than a block of 32 leaves it.
-constexpr int kFlaggedSumWarps = 16;
-constexpr int kOneKernelWarps = kFlaggedSumWarps;
+// Cells take twice the registers of their payload, and a sum keeps eight rows' cells in flight.
+constexpr int kFlaggedWarps = 16;
+constexpr int kOneKernelWarps = kFlaggedWarps;
 
 // A send's blocks with payload. If it has flags, they leave the courier an SM of its own.
 inline int max_working_blocks(int max_sms, bool has_flags) {

@@ -4,18 +4,20 @@ namespace ll_ep::internode_ll {
 
 template <typename Vector, Sources kSources, bool kOwnFlags = false>
 __global__ void __launch_bounds__(kMaxThreads, 1) token_recv(const __grid_constant__ TokenRecv params) {
-  using Layout = ToRows<Vector, kSources == Sources::kPlain>;
+  using Layout = ToRows<Vector, kSources>;
   if constexpr (!kOwnFlags || kHasFlags)
     receive_entries<Layout, kSources, SentBefore<kDispatch>, kOwnFlags>(params);
 }
 
-// NVFP4's global scales are compared only on the longer way.
-static auto token_recv_for(Format format, int vector_bytes, bool is_in_place, bool has_flags) {
-  if (has_flags && format != Format::kNvfp4)
-    return is_in_place ? token_recv<InPlace, Sources::kPlain, true>
-                       : token_recv<uint4, Sources::kPlain, true>;
-  if (is_in_place) return token_recv<InPlace, Sources::kAny>;
-  if (vector_bytes == sizeof(uint4)) return token_recv<uint4, Sources::kAny>;
+template <typename Vector>
+auto token_recv_for(bool is_plain, bool has_flags) {
+  if (!is_plain) return token_recv<Vector, Sources::kAny>;
+  return has_flags ? token_recv<Vector, Sources::kPlain, true> : token_recv<Vector, Sources::kPlain>;
+}
+
+static auto token_recv_for(int vector_bytes, bool is_in_place, bool is_plain, bool has_flags) {
+  if (is_in_place) return token_recv_for<InPlace>(is_plain, has_flags);
+  if (vector_bytes == sizeof(uint4)) return token_recv_for<uint4>(is_plain, has_flags);
   return vector_bytes == sizeof(uint2) ? token_recv<uint2, Sources::kWithoutFlags>
                                        : token_recv<uint32_t, Sources::kWithoutFlags>;
 }
@@ -37,15 +39,17 @@ Grid size_token_recv(TokenRecv& params, int max_sms, Expected expected) {
 void launch_token_recv(const Launcher& launcher, TokenRecv params, Expected expected) {
   const Shape& shape = params.shape;
   const Grid grid = size_token_recv(params, launcher.max_sms, expected);
-  launcher.launch(token_recv_for(shape.format, shape.vector_bytes(), shape.is_in_place, expected.has_flags),
-                  grid, params);
+  launcher.launch(
+      token_recv_for(shape.vector_bytes(), shape.is_in_place, has_plain_sources(params), expected.has_flags),
+      grid, params);
 }
 
 void preload_token_recv() {
   for (const int vector_bytes : {16, 8, 4})
     for (const bool is_in_place : {false, true})
-      for (const bool has_flags : {false, true})
-        preload(token_recv_for(Format::kBf16, vector_bytes, is_in_place, has_flags));
+      for (const bool is_plain : {false, true})
+        for (const bool has_flags : {false, true})
+          preload(token_recv_for(vector_bytes, is_in_place, is_plain, has_flags));
 }
 
 }  // namespace ll_ep::internode_ll

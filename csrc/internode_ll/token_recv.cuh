@@ -2,7 +2,7 @@
 // the way back.
 #pragma once
 
-#include "internode_ll/entry_list.cuh"
+#include "internode_ll/receiving.cuh"
 
 namespace ll_ep::internode_ll {
 
@@ -11,36 +11,40 @@ struct InPlace {};
 
 // The token-major Layout of receive_entries(). Every token of a same-node source is an entry, whether or
 // not its row came. In one kernel, the send cannot blank the picks of the rows that hold no token.
-template <typename Vector, bool kPlain, bool kOneKernel = false>
+template <typename Vector, Sources kSources, bool kOneKernel = false>
 struct ToRows {
   static constexpr bool kIsHeld = std::is_same_v<Vector, InPlace>;
+  using Place = typename EntryList<kSources>::Place;
 
   const TokenRecv& params;
-  const EntryList& list;
+  const EntryList<kSources>& list;
   WarpItems warp_items;
   Epoch epoch;
 
-  __device__ __forceinline__ void deliver_stamped(uint32_t entries, bool) const {
-    copy_stamped_rows<false>(entries);
+  __device__ __forceinline__ bool copy_stamped_rows() const {
+    return list.template for_each_piece<false>(warp_items, params.split.pieces,
+                                               [&](Place place, uint32_t piece) {
+                                                 copy_stamped_piece(place, piece);
+                                                 return true;
+                                               });
   }
 
-  __device__ __forceinline__ bool deliver_flagged(FlaggedEntries entries) const {
-    if (!copy_flagged_rows<false>(entries)) return false;
-    if (kOneKernel) blank_picks(entries);
+  __device__ __forceinline__ bool copy_flagged_rows() const {
+    return list.template for_each_piece<true>(
+        warp_items, params.flagged_split.pieces,
+        [&](Place place, uint32_t piece) { return copy_flagged_piece(place, piece); });
+  }
+
+  __device__ __forceinline__ bool finish() const {
+    if (kOneKernel) blank_picks();
     return true;
   }
 
-  __device__ __forceinline__ bool deliver_mixed() const {
-    copy_stamped_rows<true>(list.starts[params.window.ranks]);
-    if (kOneKernel) blank_picks(FlaggedEntries(list.starts[min(lane_index() + 1, params.window.ranks)]));
-    return copy_flagged_rows<true>(list.flagged_entries());
-  }
-
   template <typename OwnSend>
-  __device__ __forceinline__ void spoil(const OwnSend& own_send) const {
+  __device__ __forceinline__ static void spoil(const TokenRecv& params, const OwnSend& own_send) {
     const Shape& shape = params.shape;
     // A hook that comes too late must spare the rows of the call that has taken its slot.
-    const uint64_t rows = kIsHeld && !own_send.is_in_its_slot(epoch) ? 0 : shape.expert_rows;
+    const uint64_t rows = kIsHeld && !own_send.is_in_its_slot(own_send.epoch()) ? 0 : shape.expert_rows;
     const uint64_t picks = uint64_t{shape.expert_rows} * shape.topk.value;
     spoil_received(params.handle, [&](auto fill) {
       fill(params.values, rows * (shape.value_bytes / sizeof(uint32_t)));
@@ -78,26 +82,16 @@ struct ToRows {
     return pick.token * params.shape.topk.value + __ffs(ours) - 1;
   }
 
-  template <bool kMixed>
-  __device__ __forceinline__ void copy_stamped_rows(uint32_t entries) const {
-    const Divisor& pieces = params.split.pieces;
-    const int ranks = params.window.ranks, items = entries * pieces.value;
-#pragma unroll 1
-    for (int item = warp_items.first; item < items; item += warp_items.step) {
-      const uint32_t index = pieces.quotient(item), source = list.source_of(index, ranks);
-      if (!kMixed || !list.has_flags(source)) copy_stamped_piece(source, index, pieces.remainder(item));
-    }
-  }
-
-  __device__ __forceinline__ void copy_stamped_piece(uint32_t source, uint32_t index, uint32_t piece) const {
+  __device__ __forceinline__ void copy_stamped_piece(Place at, uint32_t piece) const {
+    const auto [source, position, index] = at;
     const Window& window = params.window;
     const Shape& shape = params.shape;
-    const uint32_t topk = shape.topk.value, position = index - list.starts[source];
+    const uint32_t topk = shape.topk.value;
     const Lines inbox = window.inbox(slot_of(epoch), 0) + source * params.source_size;
     const Pick pick = advance<Pick>(window.base, inbox)[position * topk + min(lane_index(), topk - 1)];
     const unsigned ours = __ballot_sync(kAllLanes, pick.expert >= 0);
 
-    const Lines rows = kPlain ? shape.rows_offset : list.rows_offsets[source];
+    const Lines rows = kSources == Sources::kPlain ? shape.rows_offset : list.rows_offset(source);
     const char* row = advance(window.base, inbox + rows + position * shape.row_size);
     RowPiece<Vector> values;
     if constexpr (!kIsHeld)
@@ -116,22 +110,10 @@ struct ToRows {
     }
   }
 
-  template <bool kMixed>
-  __device__ __forceinline__ bool copy_flagged_rows(FlaggedEntries entries) const {
-    const Divisor& pieces = params.flagged_split.pieces;
-    const int items = entries.count() * pieces.value;
-#pragma unroll 1
-    for (int item = warp_items.first; item < items; item += warp_items.step) {
-      const auto [source, token] = entries.find(pieces.quotient(item));
-      const uint32_t index = kMixed ? list.starts[source] + token : pieces.quotient(item);
-      if (!copy_flagged_piece(source, token, index, pieces.remainder(item))) return false;
-    }
-    return true;
-  }
-
   // The row is loaded before it is known to be coming, and is copied even if the caller reads it in the slot.
-  __device__ __forceinline__ bool copy_flagged_piece(int source, uint32_t token, uint32_t index,
-                                                     uint32_t piece) const {
+  __device__ __forceinline__ bool copy_flagged_piece(Place at, uint32_t piece) const {
+    const int source = at.source;
+    const uint32_t token = at.position;
     const Window& window = params.window;
     const Shape& shape = params.shape;
     const CellLayout& cells = params.cells;
@@ -153,20 +135,20 @@ struct ToRows {
     const uint64_t output_row = source * params.cap.value + token;
     uint32_t* const scales = params.scales + output_row * shape.scale_words;
     if (ours) row.store(params.values + output_row * shape.value_bytes, scales, 1);
-    record_token(source, index, first_choice(pick.value(), ours) | kInCells, pick.value(), ours, piece,
+    record_token(source, at.index, first_choice(pick.value(), ours) | kInCells, pick.value(), ours, piece,
                  params.flagged_split);
     return !ours || row.copy_more_scales(window, epoch, source, scales, 1);
   }
 
   // A block's first warps have the least to copy.
-  __device__ __forceinline__ void blank_picks(FlaggedEntries tokens) const {
+  __device__ __forceinline__ void blank_picks() const {
     const Divisor& topk = params.shape.topk;
     const uint32_t picks = params.shape.expert_rows * topk.value;
 #pragma unroll 1
     for (uint32_t first = (uniform_warp_index() * gridDim.x + blockIdx.x) * kWarpSize; first < picks;
          first += gridDim.x * blockDim.x) {
       const uint32_t index = min(first + lane_index(), picks - 1), row = topk.quotient(index);
-      if (params.cap.remainder(row) >= tokens.count_of(params.cap.quotient(row)) &&
+      if (params.cap.remainder(row) >= list.entries_of(params.cap.quotient(row)) &&
           first + lane_index() < picks)
         params.picks.write(index, -1, 0.0f);
     }

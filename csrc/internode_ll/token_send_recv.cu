@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kOneKernelWarps* kWarpSize, 1)
     token_send_recv(const __grid_constant__ SendRecv<TokenSend, TokenRecv> params) {
   if constexpr (kHasFlags) {
     if (blockIdx.y == 0) return send_token_major<Rows, kTokensInOneKernel>(params.send);
-    receive_entries<ToRows<Vector, true, true>, Sources::kPlain, SentAlongside<kDispatch>, true>(
+    receive_entries<ToRows<Vector, Sources::kPlain, true>, Sources::kPlain, SentAlongside<kDispatch>, true>(
         params.receive, params.send.slot);
   }
 }
@@ -26,7 +26,7 @@ bool launch_token_send_recv(const Launcher& launcher, SendRecv<TokenSend, TokenR
                             Expected expected) {
   const Shape& shape = params.send.shape;
   const auto kernel_for = shape.is_in_place ? token_send_recv_for<InPlace> : token_send_recv_for<uint4>;
-  return shape.format != Format::kNvfp4 &&
+  return has_plain_sources(params.receive) &&
          launch_as_one_kernel(launcher, kernel_for(shape.format), params, expected, [&](int blocks) {
            return std::pair(size_token_send(params.send, blocks, true),
                             size_token_recv(params.receive, blocks, expected));
