@@ -15,7 +15,7 @@ __device__ __forceinline__ void publish(const Region& region, volatile Fault& ta
   ptx::fence_system();  // Both fences' partners are the acquires in ReportReader::new_faults().
   target.cause = fault.cause;
   ptx::fence_system();
-  ptx::store_relaxed(&region.report->any, 1);
+  ptx::store_relaxed(&region.report->any, Report::kNews);
 }
 
 // Threads would report different ids, so only the first does. A mode's Window has the word that says so.

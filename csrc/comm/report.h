@@ -37,8 +37,10 @@ struct Fault {
 };
 
 struct Report {
+  static constexpr uint32_t kNews = 1, kOldNews = 2;
+
   Interrupts interrupts;
-  uint32_t any;
+  uint32_t any;  // One of those, or zero until the first fault.
   Fault bad_id;
   Fault no_signal;
   Fault lost_dispatch;

@@ -25,8 +25,8 @@ class ReportReader {
   // All faults, if any has been reported since the last look. The acquires' partners are in publish().
   py::list new_faults() {
     py::list found;
-    if (!__atomic_load_n(&report_.any, __ATOMIC_RELAXED)) return found;
-    __atomic_exchange_n(&report_.any, 0, __ATOMIC_ACQ_REL);
+    if (__atomic_load_n(&report_.any, __ATOMIC_RELAXED) != Report::kNews) return found;
+    __atomic_exchange_n(&report_.any, Report::kOldNews, __ATOMIC_ACQ_REL);
     for (int peer = 0; peer < kMaxRanks; ++peer) add(found, report_.peers[peer], peer);
     for (const Fault* own : {&report_.bad_id, &report_.no_signal, &report_.lost_dispatch})
       add(found, *own, rank_);

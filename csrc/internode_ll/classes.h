@@ -1,8 +1,8 @@
 // Python's view of the kernels: raw addresses and a stream handle, so that no torch version is built in.
-// Arguments are checked in Python. ll_ep/native/_kernels.pyi has the signatures.
+// Python checks those. ll_ep/native/_kernels.pyi has the signatures.
 #pragma once
 
-#include "internode_ll/plan.h"
+#include "internode_ll/usual_calls.h"
 
 namespace ll_ep::internode_ll {
 
@@ -28,6 +28,16 @@ inline void bind_classes(py::module_& module) {
       .def("dispatch", &Plan::dispatch, WithoutGil())
       .def("dispatch_tokens", &Plan::dispatch_tokens, WithoutGil())
       .def("combine", &Plan::combine, WithoutGil());
+  py::class_<UsualContext>(module, "UsualContext", py::module_local())
+      .def(py::init<py::object, std::vector<Address>, py::object>())
+      .def("receive", &UsualContext::receive);
+  py::class_<UsualDispatch>(module, "UsualDispatch", py::module_local())
+      .def(py::init<const UsualContext&, const Plan&, py::tuple, py::tuple, int, int,
+                    std::pair<Address, Address>, CounterPlace, CounterPlace>())
+      .def("send", &UsualDispatch::send);
+  py::class_<UsualCombine>(module, "UsualCombine", py::module_local())
+      .def(py::init<const UsualContext&, const Plan&, py::tuple, CounterPlace>())
+      .def("send", &UsualCombine::send);
 }
 
 }  // namespace ll_ep::internode_ll

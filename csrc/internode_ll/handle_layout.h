@@ -9,14 +9,14 @@ namespace ll_ep::internode_ll {
 
 class HandleLayout {
  public:
-  // The epoch and the receipt come first.
+  // The epoch and the receipt come first. The epoch of the first combine follows them.
   static constexpr int kHeadBytes = sizeof(Epoch) + sizeof(uint64_t);
 
   HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers)
       : has_remote_peers_(remote_peers),
         message_size_(lines_for(sizeof(PackedMessage)) + shape.rows_offset +
                       lines_for(cap * sizeof(uint16_t))) {
-    take(kHeadBytes);
+    take(kHeadBytes + sizeof(Epoch));
     sent_ = take(sizeof(Sent) * cap * shape.topk.value);
     ranges_ = take(sizeof(int64_t) * shape.local_experts * ranks);
     sources_ = take(sizeof(int) * shape.local_experts * shape.expert_rows);

@@ -21,6 +21,8 @@ class Plan {
 
   const HandleLayout& handles() const { return handles_; }
 
+  bool is_token_major() const { return shape_.is_token_major(); }
+
   // A dispatch and its combine must be given the same answer.
   bool has_flags(int tokens, bool is_deferred) const { return flags_.has_flags(tokens, is_deferred); }
 

@@ -20,6 +20,8 @@ class BaseBackend(ABC):
     name: ClassVar[str]
     nbytes = 0
     reason = ""  # Why it can be used.
+    report_address = 0  # Where its kernels report faults, if that is how it learns of all of them.
+    has_changed = True  # Since a call last relied on the state of its buffer. See low_latency/usual.py.
 
     def __init__(self, rank: int, settings: Settings, streams: StreamOrder | None) -> None:
         self.rank, self.settings, self.streams = rank, settings, streams

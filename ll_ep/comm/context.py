@@ -38,17 +38,23 @@ class Context:
 
     def add(self, backend: BaseBackend, error_for: ErrorFor) -> None:
         """`error_for` words its faults."""
-        self._backends = {**self._backends, backend: error_for}
+        self._replace({**self._backends, backend: error_for})
         if not self._explicitly_destroy:
             # At exit the process frees it all, with no need to wait for anything.
             weakref.finalize(self, backend.close).atexit = False
 
     def remove(self, backend: BaseBackend) -> None:
-        self._backends = {kept: words for kept, words in self._backends.items() if kept is not backend}
+        self._replace({kept: words for kept, words in self._backends.items() if kept is not backend})
+
+    def _replace(self, backends: dict[BaseBackend, ErrorFor]) -> None:
+        for backend in self._backends:
+            backend.has_changed = True
+        self._backends = backends
 
     def destroy(self) -> list[BaseBackend]:
         """Refuse later calls. Returns the backends, for the caller to close."""
-        backends, self._backends, self.is_destroyed = self.backends, {}, True
+        backends, self.is_destroyed = self.backends, True
+        self._replace({})
         return backends
 
     def check_not_destroyed(self) -> None:

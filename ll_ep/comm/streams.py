@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import count
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from ..common.torch_internals import current_stream_handle
 
 Result = TypeVar("Result")
 
-_moments = count()  # Orders EventHandles and calls, as the host made them.
+MOMENTS = count()  # Orders EventHandles and calls, as the host made them.
 
 
 class EventOverlap:
@@ -22,6 +23,8 @@ class EventOverlap:
     """
 
     _recorded: tuple[torch.cuda.Stream, int] | None = None  # The stream and moment of an EventHandle.
+    event: torch.cuda.Event | None = None
+    extra_tensors: tuple[torch.Tensor, ...] | None = None
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class EventOverlap:
         if isinstance(event, EventOverlap):
             self._recorded = event._recorded
             event = event.event
-        self.event: torch.cuda.Event | None = event
+        self.event = event
         self.extra_tensors = extra_tensors
 
     def current_stream_wait(self) -> None:
@@ -46,6 +49,10 @@ class EventOverlap:
         self.current_stream_wait()
 
 
+# As EventOverlap(), which every call returns, in a third of the time.
+no_overlap: Callable[[], EventOverlap] = partial(object.__new__, EventOverlap)
+
+
 class EventHandle(EventOverlap):
     """This point of the current stream. Before CUDA is in use there is nothing to wait for."""
 
@@ -53,7 +60,7 @@ class EventHandle(EventOverlap):
         super().__init__()
         if torch.cuda.is_initialized():
             stream = torch.cuda.current_stream()
-            self._recorded = stream, next(_moments)
+            self._recorded = stream, next(MOMENTS)
             self.event = stream.record_event()
 
 
@@ -77,20 +84,20 @@ class StreamOrder:
         self._index = device.index
         self.side_stream = torch.cuda.Stream(device, priority=-1)
         self.last_stream = torch.cuda.current_stream(device)
-        self._handle: int = self.last_stream.cuda_stream
-        self._entered = next(_moments)
+        self.handle: int = self.last_stream.cuda_stream
+        self.entered = next(MOMENTS)  # The moment of the last call.
 
     def enter(self) -> int:
         """The current stream's handle, with that stream put behind the buffer's earlier work."""
-        self._entered = next(_moments)
+        self.entered = next(MOMENTS)
         # torch.cuda.current_stream() takes as long as a launch. Triton makes this call for that reason.
         handle = current_stream_handle(self._index)
-        if handle != self._handle:
+        if handle != self.handle:
             stream = torch.cuda.current_stream(self._index)
             # No dependency can cross the edge of a capture. Whoever replays the graph orders it.
             if is_capturing(stream) == is_capturing(self.last_stream):
                 stream.wait_stream(self.last_stream)
-            self.last_stream, self._handle = stream, handle
+            self.last_stream, self.handle = stream, handle
         return handle
 
     def enter_beside(self) -> int:
@@ -98,10 +105,10 @@ class StreamOrder:
 
         So the caller must have put the current stream behind that call.
         """
-        self._entered = next(_moments)
+        self.entered = next(MOMENTS)
         self.last_stream = torch.cuda.current_stream(self._index)
-        self._handle = self.last_stream.cuda_stream
-        return self._handle
+        self.handle = self.last_stream.cuda_stream
+        return self.handle
 
     def protect(self, *tensors: torch.Tensor | None) -> None:
         """Keep the allocator from reusing tensors from other streams while the entered one needs them."""
@@ -147,4 +154,4 @@ class StreamOrder:
         if previous._recorded is None:
             return False
         stream, moment = previous._recorded
-        return moment > self._entered and stream == self.last_stream
+        return moment > self.entered and stream == self.last_stream

@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 outside_the_graph = torch._disable_dynamo
 
 # What Inductor's code allocates with. It skips torch's dispatcher, which is most of an allocation's time.
-_empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def never_traced(function: Function) -> Function:
@@ -73,6 +73,6 @@ def uninitialised(
 ) -> torch.Tensor:
     """Unlike torch.empty, it launches no kernel in deterministic mode."""
     if torch._C._cuda_getDevice() == device.index:
-        return _empty_on_current_device(size, strides, dtype)
+        return empty_on_current_device(size, strides, dtype)
     with torch.cuda.device(device):
-        return _empty_on_current_device(size, strides, dtype)
+        return empty_on_current_device(size, strides, dtype)

@@ -72,7 +72,7 @@ def _(
         shape = Shape.checked(cap, x.shape[1], ranks, experts, ids.shape[1], Format.from_flags(*flags))
     plan = Plan(shape, int(rank), x.device, sys.maxsize, shrink=False, owner=None)
     empty = _allocator(x.device)
-    return _fake_results([*plan.new_rows(empty), plan.new_counts(empty), *_zeroed_stats(x, counted, timed)])
+    return _fake_results([*plan.new_rows(empty), empty(*plan.counts), *_zeroed_stats(x, counted, timed)])
 
 
 @custom_op("ll_ep::combine", mutates_args=())

@@ -20,7 +20,7 @@ from ..common.errors import Cause, Fault, log_mask
 from ..common.torch_internals import uninitialised, write_count
 from ..native import _kernels
 from .base import Backend, Tokens
-from .cuda_calls import Copy, CudaCall, CudaRouting
+from .cuda_calls import ANY_SLOT, Copy, CudaCall, CudaRouting, counter_place
 from .layout import KINDS, BufferLayout, ScalesLayout, Stages, WireLayout
 from .plan import Plan, TensorLayout
 from .signals import DEFAULT_SMS, MAX_COUNT, Signals
@@ -28,7 +28,6 @@ from .signals import DEFAULT_SMS, MAX_COUNT, Signals
 NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
 NETWORK_KERNELS = ["ll_ep_network_wait_kernel", "ll_ep_put_dispatch", "ll_ep_put_combine"]
 MASK_POLL_S = 0.2
-ANY_SLOT = -1
 
 
 class CudaBackend(Backend):
@@ -54,6 +53,7 @@ class CudaBackend(Backend):
             self._open_endpoint,
         )
         self.nbytes, self.reason = runtime.region.nbytes, runtime.region.description
+        self.report_address = runtime.region.report.address
         self._control_words = runtime.lifetime.tensor(self._layout.cells_offset, keeps_alive=False)
         # A masked peer may write at any later time, and a remote one's rows arrive packed.
         self.can_hold_rows = not settings.shrink and not self._layout.networked
@@ -70,6 +70,15 @@ class CudaBackend(Backend):
             kernels = region.network.load(NETWORK_SOURCE, NETWORK_KERNELS)
             endpoint.connect(layout, Stages.of(layout, len(region.remote_peers)), *kernels)
         return endpoint
+
+    def kernels_for(self, plan: Plan) -> tuple[_kernels.Plan, _kernels.HandleLayout]:
+        if (known := self._plans.get(plan)) is None:
+            shape = plan.shape
+            kernels = _kernels.Plan(
+                self.runtime.endpoint, shape, WireLayout.of(shape), ScalesLayout.of(shape)
+            )
+            self._plans[plan] = known = kernels, kernels.handles
+        return known
 
     def empty(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return uninitialised(self.settings.device, size, strides, dtype)
@@ -88,7 +97,7 @@ class CudaBackend(Backend):
 
     def rows_in_place(self, plan: Plan, slot: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         if (rows := self._rows_in_place.get((plan, slot))) is None:
-            offsets = (self._plans.get(plan) or self._prepare(plan))[0].rows_in_place(slot)
+            offsets = self.kernels_for(plan)[0].rows_in_place(slot)
             rows = (
                 self._placed(offsets[0], plan.values),
                 plan.scales and self._placed(offsets[1], plan.scales),
@@ -138,8 +147,8 @@ class CudaBackend(Backend):
             address_of(scales),
             counts.data_ptr(),
             deferred,
-            *_counters(cumulative_counts),
-            *_counters(waited_ns),
+            *counter_place(cumulative_counts),
+            *counter_place(waited_ns),
         )
         tensors = routing.memory, values, scales, counts, cumulative_counts, waited_ns
         return routing, CudaCall(sent, self.streams, routing.stream, tensors)
@@ -173,8 +182,8 @@ class CudaBackend(Backend):
             *_addresses(dense),
             *_addresses(received),
             deferred,
-            *_counters(cumulative_counts),
-            *_counters(waited_ns),
+            *counter_place(cumulative_counts),
+            *counter_place(waited_ns),
         )
         tensors = routing.memory, *received, cumulative_counts, waited_ns
         return routing, CudaCall(call, self.streams, routing.stream, tensors)
@@ -192,12 +201,13 @@ class CudaBackend(Backend):
         signals: Signals | None = None,
         sms: int | None = None,
     ) -> CudaCall:
-        kernels, _ = self._plans.get(plan) or self._prepare(plan)
+        kernels, _ = self.kernels_for(plan)
         stream = self.streams.enter() if signals is None else self.streams.enter_beside()
         if stream != routing.stream:
             self.streams.protect(routing.memory)
         x = vector_rows(self._out_of_slots(x))
-        epoch = self.empty((1,), (1,), torch.int64)
+        epoch = self.empty((1,), (1,), torch.int64) if routing.has_combined else None
+        routing.has_combined = True
         remote_rows = self.empty((room,), (1,), torch.uint8) if (room := kernels.remote_rows_bytes) else None
         ids = weights = None
         copies: list[Copy] = []  # As in DeepEP, it is the receive that reads the ids and weights.
@@ -210,7 +220,7 @@ class CudaBackend(Backend):
             routing.memory.data_ptr(),
             routing.tokens,
             routing.has_flags,
-            epoch.data_ptr(),
+            address_of(epoch) or routing.memory.data_ptr() + _kernels.HANDLE_HEAD_BYTES,
             x.data_ptr(),
             x.stride(0),
             x.stride(1),
@@ -221,7 +231,7 @@ class CudaBackend(Backend):
             sums.data_ptr(),
             deferred or bool(copies),
             spoils_out,
-            *_counters(waited_ns),
+            *counter_place(waited_ns),
             sms or (MAX_COUNT if signals is None else DEFAULT_SMS),
             *((0, 0, 1, 0) if signals is None else (signals.counters.data_ptr(), *signals[1:])),
         )
@@ -255,6 +265,7 @@ class CudaBackend(Backend):
                 # The combine of a dispatch that left a peer out would now sum old rows for it.
                 self._once_masked.difference_update(peers)
                 self._resets += 1
+                self.has_changed = True
         self.note_use()
         self.streams.enter()
         self._masks(self._control_words)[peers.start : peers.stop].fill_(masked)
@@ -269,7 +280,16 @@ class CudaBackend(Backend):
         self.note_use()
         if self._view is None:
             self._view = self.runtime.lifetime.tensor(self._layout.nbytes, keeps_alive=True)
+            self.has_changed = True
         return self._view
+
+    def unwatched_memory(self) -> torch.Tensor | None:
+        """The buffer, unless each call must look whether the program has written to it."""
+        return (
+            self.runtime.lifetime.tensor(self._layout.nbytes, keeps_alive=False)
+            if self._view is None
+            else None
+        )
 
     def network_bytes(self) -> list[int]:
         """What this rank has put to each rank through NVSHMEM. It waits for the current stream."""
@@ -292,6 +312,7 @@ class CudaBackend(Backend):
             self.runtime.restart(self._layout.inboxes_offset)
             self._logged, self._once_masked = set(), set()
         self._resets += 1
+        self.has_changed = True
 
     def close(self) -> None:
         with self.runtime.lock:
@@ -305,7 +326,7 @@ class CudaBackend(Backend):
             time.sleep(MASK_POLL_S)
 
     def _start_dispatch(self, plan: Plan, tokens: int, deferred: bool) -> tuple[_kernels.Plan, CudaRouting]:
-        kernels, layout = self._plans.get(plan) or self._prepare(plan)
+        kernels, layout = self.kernels_for(plan)
         memory = self.empty((layout.nbytes,), (1,), torch.uint8)
         routing = CudaRouting(
             plan, layout, memory, self.streams.enter(), tokens, kernels.has_flags(tokens, deferred)
@@ -337,17 +358,7 @@ class CudaBackend(Backend):
             words[first:].view(dtype)[:: step // dtype.itemsize][: self._layout.ranks * KINDS].view(-1, KINDS)
         )
 
-    def _prepare(self, plan: Plan) -> tuple[_kernels.Plan, _kernels.HandleLayout]:
-        shape = plan.shape
-        kernels = _kernels.Plan(self.runtime.endpoint, shape, WireLayout.of(shape), ScalesLayout.of(shape))
-        self._plans[plan] = kernels, kernels.handles
-        return self._plans[plan]
-
 
 def _addresses(tokens: Tokens) -> tuple[int, int, int, int]:
     values, scales, ids, weights = tokens
     return values.data_ptr(), address_of(scales), ids.data_ptr(), weights.data_ptr()
-
-
-def _counters(tensor: torch.Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride()[0])

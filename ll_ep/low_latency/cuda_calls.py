@@ -13,6 +13,8 @@ from .plan import Plan
 
 Copy = tuple[torch.Tensor, torch.Tensor]  # A target and its source.
 
+ANY_SLOT = -1
+
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class CudaRouting:
@@ -22,6 +24,7 @@ class CudaRouting:
     stream: int
     tokens: int
     has_flags: bool
+    has_combined: bool = False  # The first combine keeps its epoch in `memory`.
 
     def sources(self) -> torch.Tensor:
         return self._view(self.layout.sources_offset, torch.int32, self.plan.shape.expert_rows)
@@ -55,6 +58,10 @@ class CudaCall:
         _copy(self.copies_before)
         self.sent.receive(stream)
         _copy(self.copies_after)
+
+
+def counter_place(tensor: torch.Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride()[0])
 
 
 def _copy(copies: Sequence[Copy]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -22,6 +22,9 @@ from .distributed import DistributedBackend
 from .handle import Handle, TokenHandle
 from .pending import PendingCall, PendingCalls
 from .plan import Plan
+
+if TYPE_CHECKING:
+    from .usual import UsualCalls
 
 Hook = Callable[[], None]
 Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
@@ -44,6 +47,7 @@ class LowLatencyEngine:
         self.backend = _open_backend(context) if is_wanted else None
         if self.backend:
             context.add(self.backend, error_for)
+        self.usual = _usual_calls(self.backend) if self.backend and self.backend.name == "cuda" else None
         self.dispatches = PendingCalls("dispatch", context.streams)
         self.combines = PendingCalls("combine", context.streams)
         self.counters = Counters()
@@ -51,7 +55,7 @@ class LowLatencyEngine:
         self.slot_holders: dict[tuple[int, bool], object] = {}
         self._identity = object()
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._restarts = 0
+        self.restarts = 0
 
     def required_backend(self) -> Backend:
         """The backend, or an error that says why there is none."""
@@ -68,10 +72,14 @@ class LowLatencyEngine:
     def start_call(self, mid_trip: bool = False) -> tuple[Backend, int]:
         """The checked backend, and the number of the capture that this call is part of, or 0."""
         backend = self.checked_backend(mid_trip)
-        if backend.restarts != self._restarts:
-            self._restarts = backend.restarts
+        if backend.restarts != self.restarts:
+            self.restarts = backend.restarts
             self.abandon_pending_calls()
         return backend, backend.note_use()
+
+    def count_in(self, counters: Counters) -> None:
+        self.counters = counters
+        self.required_backend().has_changed = True
 
     def abandon_pending_calls(self) -> None:
         self.dispatches.abandon()
@@ -131,7 +139,7 @@ class LowLatencyEngine:
         if not isinstance(handle, kind) or handle.plan.owner is not self._identity:
             maker = "low_latency_dispatch" if kind is Handle else "dispatch_tokens"
             raise ValueError(f"handle is not from this buffer's {maker}: pass the one that it returned")
-        if handle.restarts not in (None, self._restarts):
+        if handle.restarts not in (None, self.restarts):
             raise ValueError(
                 "handle is from before reset(), or before the buffer was zeroed or a peer unmasked: "
                 "pass a new one"
@@ -140,7 +148,16 @@ class LowLatencyEngine:
 
     def restarts_of(self, capture: int) -> int | None:
         """For a handle. In a graph, each replay dispatches anew."""
-        return None if capture else self._restarts
+        return None if capture else self.restarts
+
+    def can_combine_at_once(self, handle: Any, kind: type[AnyHandle]) -> bool:
+        """Whether check_handle() and free_combine_slot() have nothing to do, if the plan is this buffer's."""
+        return (
+            type(handle) is kind
+            and handle.restarts == self.restarts
+            and (handle.receipt is None or handle.receipt.is_received)
+            and self.combines.is_next_slot_free()
+        )
 
     def free_combine_slot(self, handle: Handle | TokenHandle, capture: int) -> None:
         if handle.receipt is not None and not handle.receipt.is_received:
@@ -154,8 +171,11 @@ class LowLatencyEngine:
     @marked
     def hook(self, pending: PendingCall) -> None:
         try:
-            self.start_call(mid_trip=True)
-            pending.receive()
+            if self.usual and pending.sent and self.usual.receive(pending.sent):
+                pending.mark_received()
+            else:
+                self.start_call(mid_trip=True)
+                pending.receive()
         except BaseException:
             pending.abandon()
             raise
@@ -171,3 +191,9 @@ def _open_backend(context: Context) -> Backend:
         return CudaBackend(*arguments)
 
     return choose_backend(*arguments[:2], "", open_cuda, partial(DistributedBackend, *arguments))
+
+
+def _usual_calls(backend: Any) -> UsualCalls:
+    from .usual import UsualCalls
+
+    return UsualCalls(backend)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..comm.streams import EventOverlap
+from ..comm.streams import EventOverlap, no_overlap
 from ..common import checks
 from ..common.formats import Format
 from ..common.shape import within
@@ -33,8 +33,30 @@ def dispatch(
     x_global_scale: torch.Tensor | None,
     topk_weights: torch.Tensor | None,
 ) -> tuple[Rows, torch.Tensor, Handle, EventOverlap, Hook | None]:
+    cap, calls = num_max_dispatch_tokens_per_rank, engine.dispatches
+    options = cap, num_experts, use_fp8, round_scale, use_ue8m0, use_mxfp8, use_nvfp4, topk_weights is None
+    has_stats = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
+    usual = None if has_stats or async_finish or x_global_scale is not None else engine.usual
+    if (
+        usual
+        and calls.is_next_slot_free()
+        and (made := usual.dispatch(options, x, None, topk_idx, topk_weights, return_recv_hook))
+    ):
+        known, call, (_, values, scales, counts) = made
+        pending = calls.start(call, (values, scales), return_recv_hook, 0)
+        handle = Handle(
+            known.plan, known.tokens, known, pending.receipt if pending else None, engine.restarts
+        )
+        return (
+            values if scales is None else (values, scales),
+            counts,
+            handle,
+            no_overlap(),
+            engine.hook_of(pending),
+        )
+
     backend, capture = engine.start_call()
-    device, cap = engine.device, num_max_dispatch_tokens_per_rank
+    device = engine.device
     tokens, hidden, topk = checks.check_tokens(x, topk_idx, device)
     wire_format = Format.from_flags(use_fp8, round_scale, use_ue8m0, use_mxfp8, use_nvfp4)
     plan = engine.plan(cap, hidden, num_experts, topk, wire_format, is_weighted=topk_weights is not None)
@@ -47,8 +69,8 @@ def dispatch(
         plan, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
     )
     checks.check_finish(async_finish, return_recv_hook)
-    engine.dispatches.free_next_slot(capture)
-    (values, scales), counts = plan.new_rows(backend.empty), plan.new_counts(backend.empty)
+    calls.free_next_slot(capture)
+    (values, scales), counts = plan.new_rows(backend.empty), backend.empty(*plan.counts)
 
     def run() -> tuple[Routing, PendingCall | None]:
         routing, sent = backend.dispatch(
@@ -64,14 +86,19 @@ def dispatch(
             waited,
             return_recv_hook,
         )
-        return routing, engine.dispatches.start(sent, (values, scales), return_recv_hook, capture)
+        return routing, calls.start(sent, (values, scales), return_recv_hook, capture)
 
     if async_finish and backend.streams:
         (routing, pending), event = backend.streams.run_aside(
             run, (x, topk_idx, topk_weights, x_global_scale, values, scales, counts, cumulative, waited)
         )
     else:
-        (routing, pending), event = run(), EventOverlap()
+        (routing, pending), event = run(), no_overlap()
+    if usual and not capture:
+        checked, results = (x, None, topk_idx, topk_weights), [plan.values, plan.scales, plan.counts]
+        usual.learn_dispatch(
+            engine.context.backends, options, plan, checked, results, None, (cumulative, waited)
+        )
     handle = Handle(plan, tokens, routing, pending.receipt if pending else None, engine.restarts_of(capture))
     return values if scales is None else (values, scales), counts, handle, event, engine.hook_of(pending)
 
@@ -97,6 +124,18 @@ def combine(
     src_signals: torch.Tensor | None,
     src_signal_expect_value: int,
 ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+    is_rare = zero_copy or async_finish or overlap or num_sms is not None
+    usual = None if is_rare or combine_wait_recv_cost_stats is not None else engine.usual
+    if usual and engine.can_combine_at_once(handle, Handle):
+        options = handle.plan, use_fp8, use_logfmt
+        if made := usual.combine(options, handle.routing, x, topk_idx, topk_weights, out, return_recv_hook):
+            call, sums = made
+            return (
+                sums,
+                no_overlap(),
+                engine.hook_of(engine.combines.start(call, (sums,), return_recv_hook, 0)),
+            )
+
     backend, capture = engine.start_call(mid_trip=True)
     handle = engine.check_handle(handle, Handle)
     if use_fp8 and use_logfmt:
@@ -135,7 +174,10 @@ def combine(
         used = rows, topk_idx, topk_weights, sums, waited, comp_signal, src_signals
         pending, event = backend.streams.run_aside(run, used)
     else:
-        pending, event = run(), EventOverlap()
+        pending, event = run(), no_overlap()
+    if usual and not capture:
+        options, checked = (handle.plan, use_fp8, use_logfmt), (x, topk_idx, topk_weights, sums)
+        usual.learn_combine(engine.context.backends, options, plan, checked, waited)
     return sums, event, engine.hook_of(pending)
 
 

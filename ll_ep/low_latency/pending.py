@@ -31,24 +31,24 @@ class Receipt:
 class PendingCall:
     """A call whose hook has been handed out."""
 
-    __slots__ = ("__weakref__", "_results", "_sent", "_streams", "capture", "receipt", "slot")
+    __slots__ = ("__weakref__", "_results", "_streams", "capture", "receipt", "sent", "slot")
 
     def __init__(
         self, sent: SentCall, results: Results, streams: StreamOrder | None, capture: int, slot: int | None
     ) -> None:
-        self._sent: SentCall | None = sent
+        self.sent: SentCall | None = sent
         self._results, self._streams = results, streams
         self.capture, self.slot = capture, slot
         self.receipt = Receipt()
 
     @property
     def is_pending(self) -> bool:
-        return self._sent is not None
+        return self.sent is not None
 
     def receive(self) -> None:
-        if self._sent is not None:
-            self._sent.receive()
-            self._sent, self._results, self.receipt.is_received = None, (), True
+        if self.sent is not None:
+            self.sent.receive()
+            self.mark_received()
         elif not self.receipt.is_received:
             raise RuntimeError(
                 "this hook's call was dropped, by a reset or by an earlier error, so its results are NaN: "
@@ -57,10 +57,13 @@ class PendingCall:
         elif self._streams:
             self._streams.enter()  # It was received early, perhaps on another stream.
 
+    def mark_received(self) -> None:
+        self.sent, self._results, self.receipt.is_received = None, (), True
+
     def abandon(self) -> None:
         """If it is pending, its results become NaN, and its hook raises."""
         results = [result for result in self._results if result is not None]
-        self._sent, self._results = None, ()
+        self.sent, self._results = None, ()
         if results and self._streams:
             self._streams.enter()
             self._streams.protect(*results)
@@ -79,6 +82,13 @@ class PendingCalls:
         self._eager, self._captured = (
             deque[weakref.ref[PendingCall] | None]([None] * SLOTS, maxlen=SLOTS) for _ in range(2)
         )
+
+    def is_next_slot_free(self) -> bool:
+        """Whether an eager call needs no free_next_slot(), if calls like it have been made before."""
+        older, newer = self._eager
+        if older is not None and (pending := older()) is not None and pending.sent is not None:
+            return False
+        return self._alternates or _if_pending(newer) is None
 
     def free_next_slot(self, capture: int, slot: int | None = None) -> None:
         """`slot` is the one that the next call names, if the kernels are to take that one."""

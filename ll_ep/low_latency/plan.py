@@ -82,16 +82,14 @@ class Plan:
         self.values, self.scales = (
             token_layouts(shape) if shape.is_token_major else output_layouts(shape, self.local_experts)
         )
+        self.counts = TensorLayout((self.local_experts,), (1,), torch.int32)
         self.combines: dict[Format, Plan] = {}  # A dispatch's, by the format of the rows that return.
 
     def new_rows(self, empty: Allocate) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Room for a dispatch's values and scales."""
         return empty(*self.values), None if self.scales is None else empty(*self.scales)
 
-    def new_counts(self, empty: Allocate) -> torch.Tensor:
-        return empty((self.local_experts,), (1,), torch.int32)
-
-    def new_choices(self, empty: Allocate, id_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """Room for a token-major dispatch's ids and weights."""
+    def choices(self, id_type: torch.dtype) -> tuple[TensorLayout, TensorLayout]:
+        """Of a token-major dispatch's ids and weights."""
         size, strides = (self.shape.expert_rows, self.shape.topk), (self.shape.topk, 1)
-        return empty(size, strides, id_type), empty(size, strides, torch.float32)
+        return TensorLayout(size, strides, id_type), TensorLayout(size, strides, torch.float32)

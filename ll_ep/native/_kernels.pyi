@@ -3,6 +3,11 @@
 An `object` is one of the package's layouts, whose fields the binding reads by name.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
 ARCHITECTURES: tuple[int, ...]
 HANDLE_HEAD_BYTES: int
 
@@ -104,3 +109,48 @@ class Plan:
         threshold: int,
         /,
     ) -> SentCall: ...
+
+class UsualContext:
+    def __init__(self, memory: Tensor, reports: list[int], empty: Callable[..., Tensor], /) -> None: ...
+    def receive(self, call: SentCall, stream: int, /) -> bool: ...
+
+class UsualDispatch:
+    def __init__(
+        self,
+        context: UsualContext,
+        plan: Plan,
+        checked: tuple[Tensor | None, ...],
+        layouts: tuple[object, ...],
+        cap: int,
+        slot: int,
+        in_slot: tuple[int, int],
+        counts: tuple[int, int],
+        waited: tuple[int, int],
+        /,
+    ) -> None: ...
+    def send(
+        self, stream: int, values: object, scales: object, ids: object, weights: object, is_deferred: bool, /
+    ) -> tuple[SentCall, int, bool, tuple[Any, ...]] | None: ...
+
+class UsualCombine:
+    def __init__(
+        self,
+        context: UsualContext,
+        plan: Plan,
+        checked: tuple[Tensor | None, ...],
+        waited: tuple[int, int],
+        /,
+    ) -> None: ...
+    def send(
+        self,
+        stream: int,
+        handle: Tensor,
+        tokens: int,
+        has_flags: bool,
+        rows: object,
+        ids: object,
+        weights: object,
+        out: object,
+        is_deferred: bool,
+        /,
+    ) -> tuple[SentCall, Tensor] | None: ...

@@ -75,6 +75,7 @@ class CudaBackend(Backend):
             self._open_endpoint,
         )
         self.nbytes, self.reason = runtime.region.nbytes, runtime.region.description
+        self.report_address = runtime.region.report.address
         self._used_bytes = remote_offset + (remote_bytes if self.nodes.count > 1 else 0)
 
     @property

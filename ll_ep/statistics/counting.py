@@ -62,9 +62,7 @@ class Statistics:
         self._start = time.monotonic()
         self._tokens = torch.zeros(num_layers, size, dtype=torch.int64, device="cpu")
         self._reported = self.totals()
-        buffer._low_latency.counters = Counters(
-            {shape.experts: self.layers[0]}, self._waits[0], self._waits[1]
-        )
+        buffer._low_latency.count_in(Counters({shape.experts: self.layers[0]}, *self._waits))
         backend.keep_for_graphs((self.layers, self._waits))
 
     @property

@@ -13,6 +13,7 @@
 
 // The runtime. A stream's handle is its rank.
 enum cudaError_t { cudaSuccess };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 enum {
   cudaDevAttrComputeCapabilityMajor,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -43,6 +44,7 @@ struct cudaLaunchConfig_t {
 inline const char* cudaGetErrorString(cudaError_t) { return "none"; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*) { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaDeviceGetAttribute(int* major, int, int) {
   return *major = __CUDA_ARCH__ / 100, cudaSuccess;
