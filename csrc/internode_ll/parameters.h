@@ -53,9 +53,11 @@ struct RowSignals {
 struct PickOutputs {
   void* ids;
   bool wide_ids;
+  int absent_id;  // In place of -1.
   float* weights;
 
   LL_EP_PORTABLE void write(uint32_t index, int expert, float weight) const {
+    if (expert < 0) expert = absent_id;
     if (wide_ids) {
       static_cast<int64_t*>(ids)[index] = expert;
     } else {

@@ -17,7 +17,8 @@ class Plan {
         scales_{nullptr, field<uint32_t>(scales, "expert_stride"), field<uint32_t>(scales, "word_stride"),
                 field<uint32_t>(scales, "tile_stride")},
         handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers),
-        flags_(endpoint, shape_) {}
+        flags_(endpoint, shape_),
+        absent_id_(field(shape, "absent_id")) {}
 
   const HandleLayout& handles() const { return handles_; }
 
@@ -90,7 +91,7 @@ class Plan {
     const Window& window = endpoint_.window;
     const Handle handle = handles_.at(at(memory));
     const Ids choices{at<int>(ids), wide_ids};
-    const PickOutputs picks{at(received_ids), wide_ids, at<float>(received_weights)};
+    const PickOutputs picks{at(received_ids), wide_ids, absent_id_, at<float>(received_weights)};
     const TokenPlaces places = token_places(window.rank);
     const Expected expected = expect(tokens, has_flags);
     const TokenSend send{window,
@@ -269,6 +270,7 @@ class Plan {
   Scales scales_;
   HandleLayout handles_;
   FlagChoice flags_;
+  int absent_id_;
 };
 
 }  // namespace ll_ep::internode_ll

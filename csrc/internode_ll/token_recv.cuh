@@ -46,11 +46,13 @@ struct ToRows {
     // A hook that comes too late must spare the rows of the call that has taken its slot.
     const uint64_t rows = kIsHeld && !own_send.is_in_its_slot(own_send.epoch()) ? 0 : shape.expert_rows;
     const uint64_t picks = uint64_t{shape.expert_rows} * shape.topk.value;
+#pragma unroll 1
+    for (uint32_t index = lane_index(); kOneKernel && index < picks; index += kWarpSize)
+      params.picks.write(index, -1, nan_weight());
     spoil_received(params.handle, [&](auto fill) {
       fill(params.values, rows * (shape.value_bytes / sizeof(uint32_t)));
       fill(params.scales, rows * shape.scale_words);
       fill(params.picks.weights, picks);
-      if (kOneKernel) fill(params.picks.ids, picks << params.picks.wide_ids);
     });
   }
 

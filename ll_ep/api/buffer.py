@@ -26,6 +26,7 @@ from ..compiled.calls import traced_as
 from ..compiled.handles import eager_handle
 from ..compiled.registry import number_buffer
 from ..low_latency import expert_major, token_major
+from ..low_latency.advice import weights_at_dispatch_pay
 from ..low_latency.engine import Hook, LowLatencyEngine, Rows
 from ..low_latency.handle import Handle, TokenHandle
 from ..low_latency.layout import BufferLayout
@@ -234,6 +235,13 @@ class Buffer:
         )
         return BufferLayout.holding(shape, enable_shrink).nbytes
 
+    def should_dispatch_weights(self, num_tokens: int, hidden: int, num_topk: int) -> bool:
+        """Whether `topk_weights=` should shorten a round trip over NVLink, with this many tokens a rank.
+
+        All ranks must choose alike, so pass a number of tokens that all of them know.
+        """
+        return weights_at_dispatch_pay(self.group_size, num_tokens, hidden, num_topk)
+
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
@@ -385,6 +393,7 @@ class Buffer:
         dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
         return_recv_hook: bool = False,
         slot: int | None = None,
+        absent_id: int = -1,
         use_fp8: bool = False,
         round_scale: bool = False,
         use_ue8m0: bool = False,
@@ -400,6 +409,7 @@ class Buffer:
             topk_weights: [tokens, top-k], of any float type.
             slot: 0 or 1, to read the rows where they land. They last until this handle's combine, or the next
                 dispatch into the slot.
+            absent_id: What `ids` holds in place of -1, for expert kernels that need another value there.
             use_fp8: Quantise BF16 rows on their way. It and the rest are as in `low_latency_dispatch`.
 
         Returns:
@@ -421,6 +431,7 @@ class Buffer:
             dispatch_wait_recv_cost_stats,
             return_recv_hook,
             slot,
+            absent_id,
             (use_fp8, round_scale, use_ue8m0, use_mxfp8, use_nvfp4),
             x_global_scale,
         )

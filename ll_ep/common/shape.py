@@ -94,6 +94,7 @@ class Shape:
     given_types: GivenTypes = None
     is_weighted: bool = False  # Expert-major, with the weights at dispatch.
     is_in_place: bool = False  # Token-major, with the rows read where they land.
+    absent_id: int = -1  # What a token-major dispatch returns for no expert of its rank.
 
     @staticmethod
     def checked(
@@ -108,6 +109,7 @@ class Shape:
         given_types: GivenTypes = None,
         is_weighted: bool = False,
         is_in_place: bool = False,
+        absent_id: int = -1,
     ) -> Shape:
         return Shape(
             within("num_max_dispatch_tokens_per_rank", cap, 1, MAX_CAP, "send a larger batch in chunks"),
@@ -121,6 +123,7 @@ class Shape:
             given_types,
             is_weighted,
             is_in_place,
+            within("absent_id", absent_id, -1, 2**31 - 1, "pass -1, or an id that is not this rank's"),
         )
 
     def first_expert(self, rank: int) -> int:

@@ -150,6 +150,7 @@ def dispatch_tokens(
     dispatch_wait_recv_cost_stats: Tensor | None = None,
     return_recv_hook: bool = False,
     slot: int | None = None,
+    absent_id: int = -1,
     use_fp8: bool = False,
     round_scale: bool = False,
     use_ue8m0: bool = False,
@@ -176,6 +177,7 @@ def dispatch_tokens(
         [bool(flag) for flag in (use_fp8, round_scale, use_ue8m0, use_mxfp8, use_nvfp4)],
         _global_scale(buffer, x_global_scale),
         slot,
+        absent_id,
         *_lengths(stats),
         return_recv_hook,
     )

@@ -135,6 +135,7 @@ def dispatch_tokens(
     flags: list[bool],
     global_scale: Tensor | None,
     slot: int | None,
+    absent_id: int,
     counted: int | None,
     timed: int | None,
     hooked: bool,
@@ -152,6 +153,7 @@ def dispatch_tokens(
         dispatch_wait_recv_cost_stats=stats[1],
         return_recv_hook=hooked,
         slot=slot,
+        absent_id=absent_id,
         x_global_scale=global_scale,
         **dict(zip(DISPATCH_FLAGS, flags, strict=True)),
     )
@@ -175,6 +177,7 @@ def _(
     flags: list[bool],
     global_scale: Tensor | None,
     slot: int | None,
+    absent_id: int,
     counted: int | None,
     timed: int | None,
     hooked: bool,

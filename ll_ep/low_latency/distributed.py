@@ -84,7 +84,7 @@ class DistributedBackend(Backend):
         deferred: bool,
     ) -> tuple[TorchRouting, TorchCall]:
         routing = self._route(plan, sent.ids, None)
-        received.ids.fill_(-1)
+        received.ids.fill_(plan.shape.absent_id)
         received.weights.zero_()
         arriving = self._send(routing, *packing.pack_tokens(routing, sent, global_scale), global_scale)
         deliver = partial(packing.unpack_tokens, routing, self.rank, received, cumulative_counts)

@@ -97,8 +97,9 @@ class LowLatencyEngine:
         given_types: GivenTypes = None,
         is_weighted: bool = False,
         is_in_place: bool = False,
+        absent_id: int = -1,
     ) -> Plan:
-        rest = topk, wire_format, order, scale_words, given_types, is_weighted, is_in_place
+        rest = topk, wire_format, order, scale_words, given_types, is_weighted, is_in_place, absent_id
         key = (cap, hidden, experts, rest)
         if (plan := self._plans.get(key)) is None:
             shape = Shape.checked(cap, hidden, self.ranks, experts, *rest)

@@ -97,7 +97,7 @@ def unpack_tokens(
     cumulative_counts: torch.Tensor | None,
     arrival: Arrival,
 ) -> None:
-    """`received` has ids of -1 and weights of zero so far."""
+    """`received` has absent ids and weights of zero so far."""
     shape = routing.plan.shape
     widths = [shape.value_bytes // 4, shape.scale_words, shape.topk, shape.topk, 1]
     values, scales, ids, weights, tokens = arrival.rows.split(widths, dim=1)
@@ -108,7 +108,7 @@ def unpack_tokens(
     received.values.view(torch.int32)[rows] = values
     if received.scales is not None:
         received.scales.view(torch.int32)[rows] = scales
-    received.ids[rows] = ids.where(is_local, -1).to(received.ids.dtype)
+    received.ids[rows] = ids.where(is_local, shape.absent_id).to(received.ids.dtype)
     received.weights.view(torch.int32)[rows] = weights * is_local
     routing.experts, routing.rows, routing.rows_by_source = (
         torch.zeros_like(rows),
@@ -116,7 +116,7 @@ def unpack_tokens(
         arrival.rows_by_source,
     )
     if cumulative_counts is not None:
-        cumulative_counts.add_(_count_tokens(routing.plan, rank, received.ids))
+        cumulative_counts.add_(_count_tokens(routing.plan, rank, ids.where(is_local, -1)))
 
 
 def _count_tokens(plan: Plan, rank: int, ids: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,7 @@ def dispatch(
     dispatch_wait_recv_cost_stats: torch.Tensor | None,
     return_recv_hook: bool,
     slot: int | None,
+    absent_id: int,
     flags: tuple[bool, bool, bool, bool, bool],
     x_global_scale: torch.Tensor | None,
 ) -> tuple[Rows, torch.Tensor, torch.Tensor, TokenHandle, Hook | None]:
@@ -37,7 +38,7 @@ def dispatch(
     cap = num_max_dispatch_tokens_per_rank
     values, scales = x if isinstance(x, tuple) else (x, None)
     # A float would pass for an equal slot.
-    options = cap, num_experts, flags, slot, type(slot), scales is None
+    options = cap, num_experts, flags, slot, type(slot), absent_id, scales is None
     has_stats = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
     usual = None if has_stats or x_global_scale is not None else engine.usual
     if (
@@ -81,6 +82,7 @@ def dispatch(
         given_types,
         False,
         in_place,
+        absent_id,
     )
     checks.check_cap(tokens, cap)
     stats = engine.dispatch_stats(plan, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)

@@ -293,6 +293,33 @@ def test_two_batch_overlap_round_trips_a_layer(launch, tmp_path, name, wire_type
     assert launch(on_schedulers, options, overlapped_round_trips, tmp_path, "fork") == [wire_type] * RANKS
 
 
+def options_of_each_call(rank):
+    from ll_ep import Buffer
+
+    def spy(name):
+        return mock.patch.object(Buffer, name, autospec=True, side_effect=getattr(Buffer, name))
+
+    dispatcher, layer = new_dispatcher(), Layer(rank, 5)
+    with spy("low_latency_dispatch") as dispatches, spy("low_latency_combine") as combines:
+        for pays in (False, True):
+            with mock.patch.object(Buffer, "should_dispatch_weights", return_value=pays):
+                outputs = layer.run_experts(dispatcher.dispatch(**layer.inputs))
+            layer.check(dispatcher.combine(combine_input=outputs))
+            dispatcher.register_deepep_dispatch_hook(lambda _: None)  # As for shared experts.
+        dispatcher.dispatch_a(**layer.inputs)
+        dispatcher.combine_a(combine_input=layer.run_experts(dispatcher.dispatch_b()))
+        layer.check(dispatcher.combine_b())
+    return (
+        [(call.kwargs["return_recv_hook"], "topk_weights" in call.kwargs) for call in dispatches.mock_calls],
+        [call.kwargs["return_recv_hook"] for call in combines.mock_calls],
+    )
+
+
+def test_a_call_has_a_hook_only_with_work_to_put_before_it(launch, tmp_path):
+    expected = [(False, False), (True, True), (True, False)], [False, False, True]
+    assert launch(on_schedulers, FLAG, options_of_each_call, tmp_path, "fork") == [expected] * RANKS
+
+
 def set_prefill(is_prefill):
     from sglang.srt.layers import deep_gemm_wrapper
     from sglang.srt.layers.dp_attention import set_is_extend_in_batch

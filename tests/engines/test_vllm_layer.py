@@ -77,6 +77,10 @@ def hooks_in(step):
     return made.call_count
 
 
+def calls_of(name):
+    return mock.patch.object(Buffer, name, autospec=True, side_effect=getattr(Buffer, name))
+
+
 def run_steps(rank, model, port):
     config = configure(model, *FLAG, *SMALL_CAP)
     with joined(config, rank, port):
@@ -102,6 +106,16 @@ def run_steps(rank, model, port):
             assert hooks_in(lambda part=part: part.step((3, 5), has_shared_experts=False)) == 0
             assert hooks_in(lambda part=part: part.step((3, 5))) == 1
             assert hooks_in(lambda part=part: overlap(part, [3, 3])) == 2 * 2 * 2
+
+        with calls_of("dispatch_tokens") as calls:
+            overlap(tokens, [3, 3])
+        assert [call.kwargs["slot"] for call in calls.call_args_list] == [0, 1, 0, 1]
+        # The fullest rank's tokens decide for both.
+        with mock.patch.object(Buffer, "should_dispatch_weights", lambda _, most, *shape: most > 4):
+            for batches, is_weighted in {(3, 4): False, (1, 5): True}.items():
+                with calls_of("low_latency_dispatch") as calls:
+                    in_chunks.step(batches)
+                assert (calls.call_args.kwargs["topk_weights"] is not None) == is_weighted
 
         ours = all2all_utils.get_ep_all2all_manager()
         assert len(ours._open) == 2  # All layers share them.
@@ -233,7 +247,7 @@ def test_rows_are_quantised_once_and_spare_rows_set_no_scale(scheme, travels_as)
     x[3] = torch.nan
     with mock.patch.object(activations, "moe_kernel_quantize_input", quantise):
         sent = rows.to_send(x)
-        values, scales = rows.for_experts(sent, ids)
+        values, scales = rows.for_experts(sent, ids, -1)
         assert len(activations.values_and_scales(rows.to_send(x[:0]))[0]) == 0
     assert activations.values_and_scales(sent)[0].dtype == travels_as
     assert values.itemsize == 1

@@ -36,6 +36,28 @@ def test_a_trip_worked_out_by_hand(rank):
     assert out.tolist() == [[[4.5, 9.0][rank.index]] * 8]
 
 
+@on_ranks(2)
+def test_another_id_can_stand_for_no_expert(rank):
+    case = replace(CASE, cap=80, tokens=(5, 70))
+    buffer = rank.buffer(case)
+    counts = torch.zeros(len(buffer.local_experts(case.experts)), dtype=torch.int32, device=rank.device)
+    for slot, id_type, hooked in [
+        (None, torch.int64, False),
+        (0, torch.int32, False),
+        (1, torch.int64, True),
+    ]:
+        trip = TokenTrip(buffer, case, slot=slot)
+        trip.inputs[-2] = trip.inputs[-2].to(id_type)
+        options = {"return_recv_hook": hooked, "cumulative_local_expert_recv_stats": counts.zero_()}
+        if hook := trip.dispatch(absent_id=case.experts, **options):
+            hook()
+        assert trip.ids.min() >= 0 and counts.sum() == (trip.ids < case.experts).sum()
+        trip.ids = trip.ids.where(trip.ids != case.experts, -1)
+        trip.finish()
+    with pytest.raises(ValueError, match="absent_id is -2"):
+        trip.dispatch(absent_id=-2)
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 @on_ranks(None)
 def test_any_shape_between_expert_major_calls(rank):

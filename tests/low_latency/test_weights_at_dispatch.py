@@ -1,9 +1,12 @@
 """A dispatch that has the weights, whose combine moves one row for each token and rank."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+
+import ll_ep
 
 from ..harness import reference
 from ..harness.ranks import on_ranks
@@ -140,3 +143,12 @@ def test_ranks_that_disagree_and_weights_of_the_wrong_shape(rank):
     good = {"x": trip.x, "topk_idx": trip.ids, "num_max_dispatch_tokens_per_rank": 9, "num_experts": 11}
     refuses(trip.buffer.low_latency_dispatch, good, [({"topk_weights": trip.weights[1:]}, "one per id")])
     assert "expert-major with topk_weights" in str(error_of(trip.buffer, trip.dispatch))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "topk", "pays"),
+    [(8, 128, 8, True), (8, 8, 8, False), (1, 4096, 8, False), (8, 4096, 1, False), (256, 128, 8, False)],
+)
+def test_they_are_advised_only_where_they_save_many_rows_on_a_link(ranks, tokens, topk, pays):
+    buffer = SimpleNamespace(group_size=ranks)
+    assert ll_ep.Buffer.should_dispatch_weights(buffer, tokens, 7168, topk) == pays

@@ -82,13 +82,16 @@ def _select() -> None:
 def _swap_buffer() -> None:
     from ll_ep import Buffer, Config
 
-    from . import buffer
+    from . import buffer, dispatcher
 
     deepep = resolve_name(DEEPEP)
     deepep.Buffer, deepep.Config = Buffer, Config  # It has no such names where DeepEP is not installed.
     _replace(deepep, "use_deepep", True)
     _replace(deepep.DeepEPBuffer, "get_deepep_buffer", staticmethod(buffer.shared_buffer))
     _follow(deepep._DeepEPDispatcherImplBase, "_validate_and_adjust_dtype", buffer.check_formats)
+    _replace(deepep, "_DeepEPDispatcherImplLowLatency", dispatcher.LowLatencyDispatcher)
+    for name, step in (("dispatch", dispatcher.dispatch), ("combine", dispatcher.combine)):
+        _surround(deepep.DeepEPDispatcher, name, step)
 
     # A replayed graph calls nothing that could raise. All but the first check come once a step's
     # results are on the host, so that a failed step's tokens reach neither a client nor a decode server.
@@ -102,6 +105,11 @@ def _swap_buffer() -> None:
 def _replace(owner: Any, name: str, value: Any) -> None:
     getattr(owner, name)  # A seam that has gone must fail, not be created.
     setattr(owner, name, value)
+
+
+def _surround(owner: Any, name: str, step: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *given, **named: step(original, *given, **named)))
 
 
 def _precede(owner: Any, name: str, step: Callable[..., None]) -> None:

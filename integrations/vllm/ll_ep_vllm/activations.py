@@ -28,6 +28,7 @@ class Activations:
         is_dynamic = quant_config.quant_dtype in BYTE_TYPES and quant_config.a1_scale is None
         by_row = quant_config.per_act_token_quant or quant_config.block_shape is not None
         self._travel_quantised = self.are_quantised and is_dynamic and by_row
+        self.are_block_fp8 = self._travel_quantised and is_block_fp8(quant_config)
         self._share_a_scale = is_dynamic and not by_row
 
     def to_send(self, x: torch.Tensor) -> Rows:
@@ -37,11 +38,13 @@ class Activations:
         values, scales = self._quantise(x if len(x) else x.new_zeros(1, x.shape[1]), for_experts=False)
         return (values, scales) if len(x) else (values[:0], scales[:0])
 
-    def for_experts(self, received: Rows, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def for_experts(
+        self, received: Rows, ids: torch.Tensor, absent_id: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         if isinstance(received, tuple):
             return received
         if self._share_a_scale:  # A row that holds no token holds anything, which must not set that scale.
-            received = received.where((ids >= 0).any(1, keepdim=True), 0)
+            received = received.where((ids != absent_id).any(1, keepdim=True), 0)
         return self._quantise(received, for_experts=True) if self.are_quantised else (received, None)
 
     def _quantise(self, x: torch.Tensor, for_experts: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from abc import abstractmethod
@@ -79,6 +80,11 @@ class LlEpPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):
         self.has_shared_experts = False  # vLLM runs them between a combine and its hook.
         self._handles: dict[int, Any] = {}  # By micro-batch.
 
+    @functools.cached_property
+    def _ones(self) -> torch.Tensor:
+        """vLLM's eager first step makes them, so that no graph has to."""
+        return torch.ones(self.cap, 1, dtype=torch.float32, device=self.buffer.device)
+
     @abstractmethod
     def dispatch(self, batch: Batch) -> Dispatched: ...
 
@@ -132,13 +138,14 @@ class LlEpPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):
         apply_router_weight_on_input: bool,
         weight_and_reduce_impl: Any,
     ) -> tuple[Hook | None, Hook]:
-        weights = (torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights).float()
-        y = fused_expert_output
+        y, weights = fused_expert_output, topk_weights.float()
         if not self.activation_format.is_batched:  # One row for each token goes back, already weighted.
             reducer = weight_and_reduce_impl
             if isinstance(reducer, topk_weight_and_reduce.TopKWeightAndReduceDelegate):
                 reducer = topk_weight_and_reduce.TopKWeightAndReduceContiguous()
-            y = reducer.apply(None, y, weights, topk_ids, apply_router_weight_on_input=False)
+            y = reducer.apply(None, y, weights, topk_ids, apply_router_weight_on_input)
+        elif apply_router_weight_on_input:
+            weights = self._ones[: len(weights)]
         dbo_maybe_run_recv_hook()  # The other micro-batch's, which vLLM holds only one of.
         return self.combine(self._handles.pop(dbo_current_ubatch_id()), y, topk_ids, weights, output)
 
@@ -167,6 +174,9 @@ class LlEpExpertMajor(LlEpPrepareAndFinalize):
 
     def dispatch(self, batch: Batch) -> Dispatched:
         cap, as_fp8 = self._call_cap(batch.step), batch.activations.are_quantised
+        sums_on_ranks = self.buffer.should_dispatch_weights(
+            min(batch.step.most, cap), batch.x.shape[1], batch.ids.shape[1]
+        )
         received, counts, handle, _, hook = self.buffer.low_latency_dispatch(
             batch.x,
             batch.ids,
@@ -176,6 +186,7 @@ class LlEpExpertMajor(LlEpPrepareAndFinalize):
             round_scale=as_fp8 and is_deep_gemm_e8m0_used(),  # As vLLM's own quantiser does.
             use_ue8m0=as_fp8 and self.experts.supports_packed_ue8m0_act_scales(),
             return_recv_hook=dbo_enabled(),
+            topk_weights=batch.weights if sums_on_ranks else None,
         )
 
         def receiver() -> Prepared:
@@ -208,23 +219,34 @@ class RowPerToken(LlEpPrepareAndFinalize):
     def max_num_tokens_per_rank(self) -> None:
         return None
 
+    def _absent_id(self, batch: Batch) -> int:
+        """Only some kernels take -1, but all skip an expert of another rank."""
+        if self.experts is not None and self.experts.activation_format() == Format.PaddedStandard:
+            return -1
+        return batch.experts - 1 if self.buffer.rank == 0 else 0
+
     def _for_experts(
         self, batch: Batch, received: Rows, ids: torch.Tensor, weights: torch.Tensor
     ) -> Prepared:
-        rows = batch.activations.for_experts(received, ids)
-        if self.experts is None or self.experts.activation_format() != Format.PaddedStandard:
-            # Only those kernels take -1, but all skip an expert of another rank.
-            ids = ids.where(ids >= 0, batch.experts - 1 if self.buffer.rank == 0 else 0)
-        return *rows, None, ids, weights
+        return *batch.activations.for_experts(received, ids, self._absent_id(batch)), None, ids, weights
 
 
 class LlEpTokenMajor(RowPerToken):
     """Decode steps."""
 
     def dispatch(self, batch: Batch) -> Dispatched:
-        sent, cap = batch.activations.to_send(batch.x), self._call_cap(batch.step)
+        as_fp8 = batch.activations.are_block_fp8 and batch.x.dtype == torch.bfloat16
         received, ids, weights, handle, hook = self.buffer.dispatch_tokens(
-            sent, batch.ids, batch.weights, cap, batch.experts, return_recv_hook=dbo_enabled()
+            batch.x if as_fp8 else batch.activations.to_send(batch.x),
+            batch.ids,
+            batch.weights,
+            self._call_cap(batch.step),
+            batch.experts,
+            return_recv_hook=dbo_enabled(),
+            slot=dbo_current_ubatch_id(),
+            absent_id=self._absent_id(batch),
+            use_fp8=as_fp8,
+            round_scale=as_fp8 and is_deep_gemm_e8m0_used(),
         )
         return Dispatched(handle, hook, lambda: self._for_experts(batch, received, ids, weights))
 
@@ -252,9 +274,8 @@ class LlEpNormal(RowPerToken):
         (received, local_ids, received_weights, _, handle, _), hook = self._beside_compute(call)
 
         def receiver() -> Prepared:
-            share, fuller_ranks = divmod(experts, self.buffer.group_size)
-            first = self.buffer.rank * share + min(self.buffer.rank, fuller_ranks)
-            global_ids = local_ids.where(local_ids < 0, local_ids + first)
+            first = self.buffer.local_experts(experts).start
+            global_ids = (local_ids + first).where(local_ids >= 0, self._absent_id(batch))
             return self._for_experts(batch, received, global_ids, received_weights)
 
         return Dispatched(handle, hook, receiver)
