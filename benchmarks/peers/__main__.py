@@ -54,9 +54,10 @@ class RoundTrip:
         if has_peers:
             contender.before_dispatches()
         received = self._rank_0_last(lambda rank: contender.dispatch(rank, self.batches[rank]))
+        last_expert = contender.job.model.experts - 1  # A rank that has not waited may see any ids.
         self.rows = [
-            contender.place_for_combine(rank, batch.weighted_here(*received[rank]))
-            for rank, batch in enumerate(self.batches)
+            contender.place_for_combine(rank, batch.weighted_here(rows, ids.clamp(-1, last_expert), weights))
+            for rank, (batch, (rows, ids, weights)) in enumerate(zip(self.batches, received, strict=True))
         ]
         if has_peers:
             contender.before_combines(self.rows_for_rank_0)

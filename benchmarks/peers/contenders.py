@@ -103,7 +103,10 @@ class OneSided(Contender):
     def __init__(self, job: Job, ranks: int) -> None:
         super().__init__(job, ranks)
         self._kernels = kernels = one_sided_kernels()
-        self._names = dict(zip(*kernels.moe_a2a_get_metainfo_index_pairs(), strict=True))
+        self._names = {
+            str(name): int(index)
+            for name, index in zip(*kernels.moe_a2a_get_metainfo_index_pairs(), strict=True)
+        }
         self._layout = torch.empty(self._names["MOE_A2A_NUM_METAINFO_FIELDS"], dtype=torch.int64)
         hidden, _, topk = job.model
         row_bytes, choice_bytes = (ranks * job.cap * each for each in (2 * hidden, 8 * topk))

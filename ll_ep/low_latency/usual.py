@@ -102,7 +102,8 @@ class UsualCalls:
             context,
             kernels,
             _plain(checked),
-            (TensorLayout((handles.nbytes,), (1,), torch.uint8), *results),
+            # torch's allocator takes its arguments from no subclass of tuple.
+            (((handles.nbytes,), (1,), torch.uint8), *(each and tuple(each) for each in results)),
             plan.shape.cap,
             ANY_SLOT if slot is None else slot,
             (address_of(in_slot[0]), address_of(in_slot[1])),

@@ -88,7 +88,7 @@ def emulated_buffer(kernels, monkeypatch, nbytes):
     monkeypatch.setattr(cuda, "uninitialised", lambda device, *layout: empty(*layout))
     for name in ("vector_rows", "densified"):
         monkeypatch.setattr(cuda, name, keep(getattr(cuda, name)))
-    monkeypatch.setattr(usual, "empty_on_current_device", empty)
+    monkeypatch.setattr(usual, "empty_on_current_device", torch._C._dynamo.guards._empty_strided_cpu)
     monkeypatch.setattr(
         cuda, "DeviceRuntime", lambda *given: Runtime(kernels, size_for=given[3], open_endpoint=given[5])
     )
