@@ -40,7 +40,13 @@ class BuildWithNvcc(build_ext):
     def build_extension(self, ext: Extension) -> None:
         assert NVCC is not None
         includes = [f"-I{folder}" for folder in [SOURCES, *ext.include_dirs, *self.include_dirs]]
-        flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *architecture_flags(NVCC)]
+        flags = [
+            "-std=c++17",
+            "-O3",
+            "-DNDEBUG",
+            "-Xcompiler=-fPIC,-fvisibility=hidden",
+            *architecture_flags(NVCC),
+        ]
         objects = {source: Path(self.build_temp, source).with_suffix(".o") for source in ext.sources}
         target = Path(self.get_ext_fullpath(ext.name))
         for path in [*objects.values(), target]:

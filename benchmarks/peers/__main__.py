@@ -86,7 +86,7 @@ class RoundTrip:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             for _ in range(GRAPH_TRIPS):
                 self.contender.dispatch(0, self.batches[0])
-                self.sums = self.contender.combine(0, self.rows[0])
+                self.contender.combine(0, self.rows[0])
         graph.replay()
         return statistics.median(_us_of(graph.replay) for _ in range(REPEATS)) / GRAPH_TRIPS
 
@@ -112,6 +112,7 @@ def measure(contender: Contender, tokens: int) -> float:
     trip.run_in_turns()
     trip.check()
     us = trip.us_in_a_graph() if contender.ranks == 1 else trip.us_in_turns()
+    trip.run_in_turns()  # The graph combined old rows, and some kernels order each dispatch's anew.
     trip.check()
     return us
 

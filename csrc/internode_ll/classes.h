@@ -28,15 +28,32 @@ inline void bind_classes(py::module_& module) {
       .def("dispatch", &Plan::dispatch, WithoutGil())
       .def("dispatch_tokens", &Plan::dispatch_tokens, WithoutGil())
       .def("combine", &Plan::combine, WithoutGil());
-  py::class_<UsualContext>(module, "UsualContext", py::module_local())
-      .def(py::init<py::object, std::vector<Address>, py::object>())
-      .def("receive", &UsualContext::receive);
+  py::class_<Routing>(module, "Routing", py::module_local())
+      .def(py::init<py::object, py::object, Address, int, bool>())
+      .def_property_readonly("memory", &Routing::memory)
+      .def_readonly("stream", &Routing::stream)
+      .def_readonly("tokens", &Routing::tokens)
+      .def_readonly("has_flags", &Routing::has_flags)
+      .def_readwrite("has_combined", &Routing::has_combined)
+      .def_readwrite("is_received", &Routing::is_received)
+      .def("sources", &Routing::sources)
+      .def("ranges", &Routing::ranges);
+  py::class_<UsualContext, std::shared_ptr<UsualContext>>(module, "UsualContext", py::module_local())
+      .def(py::init<py::object, py::object, std::vector<Address>, py::object, py::object, py::object>())
+      .def_readwrite("stream", &UsualContext::stream)
+      .def_readwrite("is_retired", &UsualContext::is_retired);
+  py::class_<UsualHook>(module, "UsualHook", py::module_local())
+      .def("__call__", &UsualHook::operator())
+      .def_property_readonly("is_pending", &UsualHook::is_pending)
+      .def_property_readonly("capture", [](const UsualHook&) { return 0; })
+      .def_property_readonly("slot", &UsualHook::slot)
+      .def("receive", &UsualHook::receive)
+      .def("abandon", &UsualHook::abandon);
   py::class_<UsualDispatch>(module, "UsualDispatch", py::module_local())
-      .def(py::init<const UsualContext&, const Plan&, py::tuple, py::tuple, int, int,
-                    std::pair<Address, Address>, CounterPlace, CounterPlace>())
+      .def(py::init<py::object, py::tuple>())
       .def("send", &UsualDispatch::send);
   py::class_<UsualCombine>(module, "UsualCombine", py::module_local())
-      .def(py::init<const UsualContext&, const Plan&, py::tuple, CounterPlace>())
+      .def(py::init<py::object, py::tuple>())
       .def("send", &UsualCombine::send);
 }
 

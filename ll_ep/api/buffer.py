@@ -155,6 +155,7 @@ class Buffer:
         """
         backends = self._context.destroy()
         self._low_latency.backend = self._normal.backend = None
+        self._low_latency.known.clear()
         with ExitStack() as closing:
             for backend in backends:
                 closing.callback(backend.close)

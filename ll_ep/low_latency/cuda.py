@@ -20,7 +20,7 @@ from ..common.errors import Cause, Fault, log_mask
 from ..common.torch_internals import uninitialised, write_count
 from ..native import _kernels
 from .base import Backend, Tokens
-from .cuda_calls import ANY_SLOT, Copy, CudaCall, CudaRouting, counter_place
+from .cuda_calls import Copy, CudaCall, HandleViews, counter_place
 from .layout import KINDS, BufferLayout, ScalesLayout, Stages, WireLayout
 from .plan import Plan, TensorLayout
 from .signals import DEFAULT_SMS, MAX_COUNT, Signals
@@ -28,6 +28,7 @@ from .signals import DEFAULT_SMS, MAX_COUNT, Signals
 NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
 NETWORK_KERNELS = ["ll_ep_network_wait_kernel", "ll_ep_put_dispatch", "ll_ep_put_combine"]
 MASK_POLL_S = 0.2
+ANY_SLOT = -1
 
 
 class CudaBackend(Backend):
@@ -36,13 +37,13 @@ class CudaBackend(Backend):
 
     def __init__(self, rendezvous: Rendezvous, settings: Settings, streams: StreamOrder | None) -> None:
         super().__init__(rendezvous.rank, settings, streams)
-        self._plans: dict[Plan, tuple[_kernels.Plan, _kernels.HandleLayout]] = {}
+        self._plans: dict[Plan, tuple[_kernels.Plan, HandleViews]] = {}
         self._logged: set[Fault] = set()
         self._once_masked: set[int] = set()
         self._resets = self._capture = 0
         self._view: torch.Tensor | None = None
         self._rows_in_place: dict[tuple[Plan, int], tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._captured_routings: weakref.WeakSet[CudaRouting] = weakref.WeakSet()
+        self._captured_routings: weakref.WeakSet[_kernels.Routing] = weakref.WeakSet()
         self._layout = BufferLayout.within(settings.nbytes, rendezvous.ranks)
         self.runtime = runtime = DeviceRuntime(
             rendezvous,
@@ -71,13 +72,13 @@ class CudaBackend(Backend):
             endpoint.connect(layout, Stages.of(layout, len(region.remote_peers)), *kernels)
         return endpoint
 
-    def kernels_for(self, plan: Plan) -> tuple[_kernels.Plan, _kernels.HandleLayout]:
+    def kernels_for(self, plan: Plan) -> tuple[_kernels.Plan, HandleViews]:
         if (known := self._plans.get(plan)) is None:
             shape = plan.shape
             kernels = _kernels.Plan(
                 self.runtime.endpoint, shape, WireLayout.of(shape), ScalesLayout.of(shape)
             )
-            self._plans[plan] = known = kernels, kernels.handles
+            self._plans[plan] = known = kernels, HandleViews(plan, kernels.handles)
         return known
 
     def empty(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -128,7 +129,7 @@ class CudaBackend(Backend):
         cumulative_counts: torch.Tensor | None,
         waited_ns: torch.Tensor | None,
         deferred: bool,
-    ) -> tuple[CudaRouting, CudaCall]:
+    ) -> tuple[_kernels.Routing, CudaCall]:
         kernels, routing = self._start_dispatch(plan, x.shape[0], deferred)
         x, ids = vector_rows(self._out_of_slots(x)), ids.contiguous()
         weights = None if weights is None else weights.float().contiguous()
@@ -163,7 +164,7 @@ class CudaBackend(Backend):
         cumulative_counts: torch.Tensor | None,
         waited_ns: torch.Tensor | None,
         deferred: bool,
-    ) -> tuple[CudaRouting, CudaCall]:
+    ) -> tuple[_kernels.Routing, CudaCall]:
         kernels, routing = self._start_dispatch(plan, sent.values.shape[0], deferred)
         values, scales = (
             densified(self._out_of_slots(sent.values), VECTOR_BYTES),
@@ -191,7 +192,7 @@ class CudaBackend(Backend):
     def combine(
         self,
         plan: Plan,
-        routing: CudaRouting,
+        routing: _kernels.Routing,
         x: torch.Tensor,
         choices: tuple[torch.Tensor, torch.Tensor] | None,
         out: torch.Tensor,
@@ -325,11 +326,13 @@ class CudaBackend(Backend):
             self.faults()
             time.sleep(MASK_POLL_S)
 
-    def _start_dispatch(self, plan: Plan, tokens: int, deferred: bool) -> tuple[_kernels.Plan, CudaRouting]:
-        kernels, layout = self.kernels_for(plan)
-        memory = self.empty((layout.nbytes,), (1,), torch.uint8)
-        routing = CudaRouting(
-            plan, layout, memory, self.streams.enter(), tokens, kernels.has_flags(tokens, deferred)
+    def _start_dispatch(
+        self, plan: Plan, tokens: int, deferred: bool
+    ) -> tuple[_kernels.Plan, _kernels.Routing]:
+        kernels, views = self.kernels_for(plan)
+        memory = self.empty((views.layout.nbytes,), (1,), torch.uint8)
+        routing = _kernels.Routing(
+            views, memory, self.streams.enter(), tokens, kernels.has_flags(tokens, deferred)
         )
         if self._capture:
             self._captured_routings.add(routing)

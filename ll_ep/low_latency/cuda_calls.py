@@ -13,28 +13,23 @@ from .plan import Plan
 
 Copy = tuple[torch.Tensor, torch.Tensor]  # A target and its source.
 
-ANY_SLOT = -1
 
+@dataclass(frozen=True)
+class HandleViews:
+    """DeepEP's tensors in the memory of a handle."""
 
-@dataclass(slots=True, weakref_slot=True, eq=False)
-class CudaRouting:
     plan: Plan
     layout: _kernels.HandleLayout
-    memory: torch.Tensor
-    stream: int
-    tokens: int
-    has_flags: bool
-    has_combined: bool = False  # The first combine keeps its epoch in `memory`.
 
-    def sources(self) -> torch.Tensor:
-        return self._view(self.layout.sources_offset, torch.int32, self.plan.shape.expert_rows)
+    def sources(self, memory: torch.Tensor) -> torch.Tensor:
+        return self._view(memory[self.layout.sources_offset :], torch.int32, self.plan.shape.expert_rows)
 
-    def ranges(self) -> torch.Tensor:
-        return self._view(self.layout.ranges_offset, torch.int64, self.plan.shape.ranks)
+    def ranges(self, memory: torch.Tensor) -> torch.Tensor:
+        return self._view(memory[self.layout.ranges_offset :], torch.int64, self.plan.shape.ranks)
 
-    def _view(self, offset: int, dtype: torch.dtype, columns: int) -> torch.Tensor:
+    def _view(self, memory: torch.Tensor, dtype: torch.dtype, columns: int) -> torch.Tensor:
         rows = self.plan.local_experts
-        return self.memory[offset : offset + rows * columns * dtype.itemsize].view(dtype).view(rows, columns)
+        return memory[: rows * columns * dtype.itemsize].view(dtype).view(rows, columns)
 
 
 @dataclass(slots=True, eq=False)

@@ -11,10 +11,9 @@ import torch
 
 from ..comm.backend import choose_backend
 from ..comm.context import Context
-from ..common import checks
+from ..common import checks, nvtx
 from ..common.errors import error_for
 from ..common.formats import Format, RowOrder
-from ..common.nvtx import marked
 from ..common.shape import GivenTypes, Shape
 from ..common.torch_internals import never_traced
 from .base import Backend
@@ -24,7 +23,7 @@ from .pending import PendingCall, PendingCalls
 from .plan import Plan
 
 if TYPE_CHECKING:
-    from .usual import UsualCalls
+    from .usual import Known, UsualCalls
 
 Hook = Callable[[], None]
 Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
@@ -47,9 +46,14 @@ class LowLatencyEngine:
         self.backend = _open_backend(context) if is_wanted else None
         if self.backend:
             context.add(self.backend, error_for)
-        self.usual = _usual_calls(self.backend) if self.backend and self.backend.name == "cuda" else None
         self.dispatches = PendingCalls("dispatch", context.streams)
         self.combines = PendingCalls("combine", context.streams)
+        self.known: dict[object, Known] = {}
+        # The hooks of usual calls would have no NVTX range.
+        is_fast = self.backend and self.backend.name == "cuda" and not nvtx.ENABLED
+        self.usual = (
+            _usual_calls(self.backend, self.known, self.dispatches, self.combines) if is_fast else None
+        )
         self.counters = Counters()
         # The last dispatch into each named slot that has not been combined, eagerly and in a capture.
         self.slot_holders: dict[tuple[int, bool], object] = {}
@@ -151,15 +155,6 @@ class LowLatencyEngine:
         """For a handle. In a graph, each replay dispatches anew."""
         return None if capture else self.restarts
 
-    def can_combine_at_once(self, handle: Any, kind: type[AnyHandle]) -> bool:
-        """Whether check_handle() and free_combine_slot() have nothing to do, if the plan is this buffer's."""
-        return (
-            type(handle) is kind
-            and handle.restarts == self.restarts
-            and (handle.receipt is None or handle.receipt.is_received)
-            and self.combines.is_next_slot_free()
-        )
-
     def free_combine_slot(self, handle: Handle | TokenHandle, capture: int) -> None:
         if handle.receipt is not None and not handle.receipt.is_received:
             raise RuntimeError("this handle's dispatch has not been received: call its hook first")
@@ -169,14 +164,11 @@ class LowLatencyEngine:
         return None if pending is None else partial(self.hook, pending)
 
     @never_traced
-    @marked
+    @nvtx.marked
     def hook(self, pending: PendingCall) -> None:
         try:
-            if self.usual and pending.sent and self.usual.receive(pending.sent):
-                pending.mark_received()
-            else:
-                self.start_call(mid_trip=True)
-                pending.receive()
+            self.start_call(mid_trip=True)
+            pending.receive()
         except BaseException:
             pending.abandon()
             raise
@@ -194,7 +186,7 @@ def _open_backend(context: Context) -> Backend:
     return choose_backend(*arguments[:2], "", open_cuda, partial(DistributedBackend, *arguments))
 
 
-def _usual_calls(backend: Any) -> UsualCalls:
+def _usual_calls(*parts: Any) -> UsualCalls:
     from .usual import UsualCalls
 
-    return UsualCalls(backend)
+    return UsualCalls(*parts)

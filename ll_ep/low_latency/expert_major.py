@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from ..comm.streams import EventOverlap, no_overlap
 from ..common import checks
 from ..common.formats import Format
 from ..common.shape import within
-from .base import Routing
+from .base import Routing, SentCall
 from .engine import Hook, LowLatencyEngine, Rows
 from .handle import Handle
-from .pending import PendingCall
+from .pending import PendingCall, Results
 from .signals import MAX_COUNT, Signals
 
 
@@ -33,27 +36,19 @@ def dispatch(
     x_global_scale: torch.Tensor | None,
     topk_weights: torch.Tensor | None,
 ) -> tuple[Rows, torch.Tensor, Handle, EventOverlap, Hook | None]:
-    cap, calls = num_max_dispatch_tokens_per_rank, engine.dispatches
+    cap = num_max_dispatch_tokens_per_rank
+    is_rare = (
+        async_finish
+        or x_global_scale is not None
+        or cumulative_local_expert_recv_stats is not None
+        or dispatch_wait_recv_cost_stats is not None
+    )
     options = cap, num_experts, use_fp8, round_scale, use_ue8m0, use_mxfp8, use_nvfp4, topk_weights is None
-    has_stats = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
-    usual = None if has_stats or async_finish or x_global_scale is not None else engine.usual
-    if (
-        usual
-        and calls.is_next_slot_free()
-        and (made := usual.dispatch(options, x, None, topk_idx, topk_weights, return_recv_hook))
-    ):
-        known, call, (_, values, scales, counts) = made
-        pending = calls.start(call, (values, scales), return_recv_hook, 0)
-        handle = Handle(
-            known.plan, known.tokens, known, pending.receipt if pending else None, engine.restarts
-        )
-        return (
-            values if scales is None else (values, scales),
-            counts,
-            handle,
-            no_overlap(),
-            engine.hook_of(pending),
-        )
+    known = None if is_rare else engine.known.get(options)
+    if known and (made := known.send(engine, x, None, topk_idx, topk_weights, return_recv_hook)):
+        tokens, routing, hook, (values, scales, counts) = made
+        handle = Handle(known.plan, tokens, routing, routing, engine.restarts)
+        return values if scales is None else (values, scales), counts, handle, no_overlap(), hook
 
     backend, capture = engine.start_call()
     device = engine.device
@@ -69,34 +64,19 @@ def dispatch(
         plan, cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
     )
     checks.check_finish(async_finish, return_recv_hook)
-    calls.free_next_slot(capture)
+    engine.dispatches.free_next_slot(capture)
     (values, scales), counts = plan.new_rows(backend.empty), backend.empty(*plan.counts)
-
-    def run() -> tuple[Routing, PendingCall | None]:
-        routing, sent = backend.dispatch(
-            plan,
-            x,
-            topk_idx,
-            topk_weights,
-            x_global_scale,
-            values,
-            scales,
-            counts,
-            cumulative,
-            waited,
-            return_recv_hook,
-        )
-        return routing, calls.start(sent, (values, scales), return_recv_hook, capture)
-
+    tensors = x, topk_idx, topk_weights, x_global_scale, values, scales, counts, cumulative, waited
+    # A closure would make cells of these variables at every call, usual ones too.
+    send = partial(backend.dispatch, plan, *tensors, return_recv_hook)
+    run = partial(_start_dispatch, engine, send, (values, scales), return_recv_hook, capture)
     if async_finish and backend.streams:
-        (routing, pending), event = backend.streams.run_aside(
-            run, (x, topk_idx, topk_weights, x_global_scale, values, scales, counts, cumulative, waited)
-        )
+        (routing, pending), event = backend.streams.run_aside(run, tensors)
     else:
         (routing, pending), event = run(), no_overlap()
-    if usual and not capture:
+    if engine.usual and not (is_rare or capture):
         checked, results = (x, None, topk_idx, topk_weights), [plan.values, plan.scales, plan.counts]
-        usual.learn_dispatch(
+        engine.usual.learn_dispatch(
             engine.context.backends, options, plan, checked, results, None, (cumulative, waited)
         )
     handle = Handle(plan, tokens, routing, pending.receipt if pending else None, engine.restarts_of(capture))
@@ -124,17 +104,21 @@ def combine(
     src_signals: torch.Tensor | None,
     src_signal_expect_value: int,
 ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-    is_rare = zero_copy or async_finish or overlap or num_sms is not None
-    usual = None if is_rare or combine_wait_recv_cost_stats is not None else engine.usual
-    if usual and engine.can_combine_at_once(handle, Handle):
-        options = handle.plan, use_fp8, use_logfmt
-        if made := usual.combine(options, handle.routing, x, topk_idx, topk_weights, out, return_recv_hook):
-            call, sums = made
-            return (
-                sums,
-                no_overlap(),
-                engine.hook_of(engine.combines.start(call, (sums,), return_recv_hook, 0)),
+    is_rare = (
+        zero_copy
+        or async_finish
+        or overlap
+        or num_sms is not None
+        or combine_wait_recv_cost_stats is not None
+    )
+    if not is_rare and type(handle) is Handle and handle.restarts == engine.restarts:
+        known = engine.known.get((handle.plan, use_fp8, use_logfmt))
+        if known and (
+            made := known.send(
+                engine, handle.routing, handle.receipt, x, topk_idx, topk_weights, out, return_recv_hook
             )
+        ):
+            return made[0], no_overlap(), made[1]
 
     backend, capture = engine.start_call(mid_trip=True)
     handle = engine.check_handle(handle, Handle)
@@ -162,22 +146,29 @@ def combine(
     engine.free_combine_slot(handle, capture)
     sums = backend.empty(out_size, (out_size[1], 1), torch.bfloat16) if out is None else out
     spoils = return_recv_hook and out is None  # The caller's own tensor may be in use until the hook.
-
-    def run() -> PendingCall | None:
-        choices = topk_idx, topk_weights
-        sent = backend.combine(
-            plan, handle.routing, rows, choices, sums, waited, return_recv_hook, spoils, signals, num_sms
-        )
-        return engine.combines.start(sent, (sums,), return_recv_hook, capture)
-
+    choices = topk_idx, topk_weights
+    send = partial(
+        backend.combine,
+        plan,
+        handle.routing,
+        rows,
+        choices,
+        sums,
+        waited,
+        return_recv_hook,
+        spoils,
+        signals,
+        num_sms,
+    )
+    run = partial(_start_combine, engine, send, sums, return_recv_hook, capture)
     if async_finish and backend.streams:
         used = rows, topk_idx, topk_weights, sums, waited, comp_signal, src_signals
         pending, event = backend.streams.run_aside(run, used)
     else:
         pending, event = run(), no_overlap()
-    if usual and not capture:
+    if engine.usual and not (is_rare or capture):
         options, checked = (handle.plan, use_fp8, use_logfmt), (x, topk_idx, topk_weights, sums)
-        usual.learn_combine(engine.context.backends, options, plan, checked, waited)
+        engine.usual.learn_combine(engine.context.backends, options, plan, checked, waited)
     return sums, event, engine.hook_of(pending)
 
 
@@ -187,3 +178,20 @@ def combine_buffer(engine: LowLatencyEngine, handle: Handle) -> torch.Tensor:
     if handle.combine_buffer is None:
         handle.combine_buffer = torch.empty(handle.plan.rows_size, dtype=torch.bfloat16, device=engine.device)
     return handle.combine_buffer
+
+
+def _start_dispatch(
+    engine: LowLatencyEngine,
+    send: Callable[[], tuple[Routing, SentCall]],
+    results: Results,
+    deferred: bool,
+    capture: int,
+) -> tuple[Routing, PendingCall | None]:
+    routing, sent = send()
+    return routing, engine.dispatches.start(sent, results, deferred, capture)
+
+
+def _start_combine(
+    engine: LowLatencyEngine, send: Callable[[], SentCall], sums: torch.Tensor, deferred: bool, capture: int
+) -> PendingCall | None:
+    return engine.combines.start(send(), (sums,), deferred, capture)

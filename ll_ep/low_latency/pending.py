@@ -31,24 +31,29 @@ class Receipt:
 class PendingCall:
     """A call whose hook has been handed out."""
 
-    __slots__ = ("__weakref__", "_results", "_streams", "capture", "receipt", "sent", "slot")
+    __slots__ = ("__weakref__", "_results", "_sent", "_streams", "capture", "receipt", "slot")
 
     def __init__(
-        self, sent: SentCall, results: Results, streams: StreamOrder | None, capture: int, slot: int | None
+        self,
+        sent: SentCall | None,
+        results: Results,
+        streams: StreamOrder | None,
+        capture: int,
+        slot: int | None,
     ) -> None:
-        self.sent: SentCall | None = sent
+        self._sent = sent
         self._results, self._streams = results, streams
         self.capture, self.slot = capture, slot
         self.receipt = Receipt()
 
     @property
     def is_pending(self) -> bool:
-        return self.sent is not None
+        return self._sent is not None
 
     def receive(self) -> None:
-        if self.sent is not None:
-            self.sent.receive()
-            self.mark_received()
+        if self._sent is not None:
+            self._sent.receive()
+            self._sent, self._results, self.receipt.is_received = None, (), True
         elif not self.receipt.is_received:
             raise RuntimeError(
                 "this hook's call was dropped, by a reset or by an earlier error, so its results are NaN: "
@@ -57,13 +62,10 @@ class PendingCall:
         elif self._streams:
             self._streams.enter()  # It was received early, perhaps on another stream.
 
-    def mark_received(self) -> None:
-        self.sent, self._results, self.receipt.is_received = None, (), True
-
     def abandon(self) -> None:
         """If it is pending, its results become NaN, and its hook raises."""
         results = [result for result in self._results if result is not None]
-        self.sent, self._results = None, ()
+        self._sent, self._results = None, ()
         if results and self._streams:
             self._streams.enter()
             self._streams.protect(*results)
@@ -73,35 +75,31 @@ class PendingCall:
 
 
 class PendingCalls:
-    """`capture` is the number of the graph capture that a call is part of, or 0."""
+    """`capture` is the number of the graph capture that a call is part of, or 0.
+
+    The kernels' UsualQueue also reads `alternates` and `eager`, and adds hooks that act as a PendingCall.
+    """
 
     def __init__(self, kind: str, streams: StreamOrder | None) -> None:
         self._kind, self._streams = kind, streams
-        self._alternates = True  # Until a call names its slot.
+        self.alternates = True  # Until a call names its slot.
         # Capturing a call does not make it, so it takes no slot from the eager ones.
-        self._eager, self._captured = (
+        self.eager, self._captured = (
             deque[weakref.ref[PendingCall] | None]([None] * SLOTS, maxlen=SLOTS) for _ in range(2)
         )
 
-    def is_next_slot_free(self) -> bool:
-        """Whether an eager call needs no free_next_slot(), if calls like it have been made before."""
-        older, newer = self._eager
-        if older is not None and (pending := older()) is not None and pending.sent is not None:
-            return False
-        return self._alternates or _if_pending(newer) is None
-
     def free_next_slot(self, capture: int, slot: int | None = None) -> None:
         """`slot` is the one that the next call names, if the kernels are to take that one."""
-        calls = self._captured if capture else self._eager
+        calls = self._captured if capture else self.eager
         if calls[0] is not None and _if_pending(calls[0]) and _if_pending(calls[1]):
             gc.collect()  # An exception's traceback can hold a failed step's hook in a cycle.
             if _if_pending(calls[0]) and _if_pending(calls[1]):
                 raise RuntimeError(
                     f"two {self._kind} calls are pending, which is the limit: call one of their hooks first"
                 )
-        self._alternates &= slot is None
+        self.alternates &= slot is None
         # Otherwise only the device knows which slot a call takes, unless that call names it.
-        for earlier in (calls[0],) if self._alternates else calls:
+        for earlier in (calls[0],) if self.alternates else calls:
             # Its slot may be needed, so it is received now, unless that would be in another graph.
             if (pending := _if_pending(earlier)) and pending.capture == capture:
                 is_beside = earlier is calls[1] and {slot, pending.slot} == {0, 1}
@@ -109,14 +107,14 @@ class PendingCalls:
                     pending.receive()
 
     def abandon(self) -> None:
-        for slot in (*self._eager, *self._captured):
+        for slot in (*self.eager, *self._captured):
             if (pending := _if_pending(slot)) is not None:
                 pending.abandon()
 
     def start(
         self, sent: SentCall, results: Results, deferred: bool, capture: int, slot: int | None = None
     ) -> PendingCall | None:
-        slots = self._captured if capture else self._eager
+        slots = self._captured if capture else self.eager
         if not deferred:
             slots.append(None)
             sent.receive()

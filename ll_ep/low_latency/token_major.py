@@ -10,11 +10,10 @@ from ..common import checks
 from ..common.addresses import VECTOR_BYTES
 from ..common.formats import Format, RowOrder
 from ..common.shape import within
-from .base import Routing, SentCall, Tokens
+from .base import Tokens
 from .engine import Hook, LowLatencyEngine, Rows
 from .handle import SlotUse, TokenHandle
 from .layout import SLOTS
-from .plan import Plan
 
 TOKEN_FORMATS = {torch.bfloat16: Format.BF16, torch.float16: Format.FP16}
 
@@ -39,19 +38,19 @@ def dispatch(
     values, scales = x if isinstance(x, tuple) else (x, None)
     # A float would pass for an equal slot.
     options = cap, num_experts, flags, slot, type(slot), absent_id, scales is None
-    has_stats = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
-    usual = None if has_stats or x_global_scale is not None else engine.usual
-    if (
-        usual
-        and engine.dispatches.is_next_slot_free()
-        and (made := usual.dispatch(options, values, scales, topk_idx, topk_weights, return_recv_hook))
-    ):
-        known, call, (_, *tensors) = made
+    is_rare = (
+        x_global_scale is not None
+        or cumulative_local_expert_recv_stats is not None
+        or dispatch_wait_recv_cost_stats is not None
+    )
+    known = None if is_rare else engine.known.get(options)
+    if known and (made := known.send(engine, values, scales, topk_idx, topk_weights, return_recv_hook)):
+        tokens, routing, hook, (values, scales, ids, weights) = made
+        use = None if slot is None else _hold(engine, slot, 0)
         if slot is not None and known.plan.shape.is_in_place:
-            tensors[:2] = engine.required_backend().rows_in_place(known.plan, slot)
-        return _results(
-            engine, known.plan, known.tokens, known, call, Tokens(*tensors), return_recv_hook, slot, 0
-        )
+            values, scales = engine.required_backend().rows_in_place(known.plan, slot)
+        handle = TokenHandle(known.plan, tokens, routing, routing, engine.restarts, use)
+        return values if scales is None else (values, scales), ids, weights, handle, hook
 
     backend, capture = engine.start_call()
     device = engine.device
@@ -93,37 +92,26 @@ def dispatch(
     choices = plan.choices(topk_idx.dtype)
     received = Tokens(*rows, backend.empty(*choices[0]), backend.empty(*choices[1]))
     sent = Tokens(values, scales, topk_idx, topk_weights)
-    routing, sent_call = backend.dispatch_tokens(
+    routing, call = backend.dispatch_tokens(
         plan, sent, x_global_scale, held, received, *stats, return_recv_hook
     )
-    if usual and not capture:
+    if engine.usual and not (is_rare or capture):
         layouts = [*((None, None) if in_place else (plan.values, plan.scales)), *choices]
-        usual.learn_dispatch(engine.context.backends, options, plan, sent, layouts, held, stats)
-    return _results(engine, plan, tokens, routing, sent_call, received, return_recv_hook, slot, capture)
-
-
-def _results(
-    engine: LowLatencyEngine,
-    plan: Plan,
-    tokens: int,
-    routing: Routing,
-    call: SentCall,
-    received: Tokens,
-    deferred: bool,
-    slot: int | None,
-    capture: int,
-) -> tuple[Rows, torch.Tensor, torch.Tensor, TokenHandle, Hook | None]:
-    values, scales, ids, weights = received
+        engine.usual.learn_dispatch(engine.context.backends, options, plan, sent, layouts, held, stats)
     # A dropped call must not write to its slot, which peers may be filling again.
-    results, held = ((weights,), slot) if plan.shape.is_in_place else ((values, scales, weights), None)
-    pending = engine.dispatches.start(call, results, deferred, capture, held)
-    use = None
-    if slot is not None:
-        engine.slot_holders[slot, bool(capture)] = use = SlotUse(slot, capture)
+    results = (received.weights,) if in_place else (*rows, received.weights)
+    pending = engine.dispatches.start(call, results, return_recv_hook, capture, held)
+    use = None if slot is None else _hold(engine, slot, capture)
     handle = TokenHandle(
         plan, tokens, routing, pending.receipt if pending else None, engine.restarts_of(capture), use
     )
-    return values if scales is None else (values, scales), ids, weights, handle, engine.hook_of(pending)
+    pair = received.values if received.scales is None else (received.values, received.scales)
+    return pair, received.ids, received.weights, handle, engine.hook_of(pending)
+
+
+def _hold(engine: LowLatencyEngine, slot: int, capture: int) -> SlotUse:
+    engine.slot_holders[slot, bool(capture)] = use = SlotUse(slot, capture)
+    return use
 
 
 def format_of(dtype: torch.dtype, flags: Sequence[bool]) -> Format:
@@ -142,14 +130,17 @@ def combine(
     combine_wait_recv_cost_stats: torch.Tensor | None,
     return_recv_hook: bool,
 ) -> tuple[torch.Tensor, Hook | None]:
-    usual = engine.usual if combine_wait_recv_cost_stats is None else None
-    if usual and engine.can_combine_at_once(handle, TokenHandle):
+    is_rare = combine_wait_recv_cost_stats is not None
+    if not is_rare and type(handle) is TokenHandle and handle.restarts == engine.restarts:
         use = handle.slot_use
-        is_fresh = use is None or engine.slot_holders.get((use.slot, False)) is use
-        if is_fresh and (
-            made := usual.combine(handle.plan, handle.routing, x, None, None, out, return_recv_hook)
+        is_stale = use and engine.slot_holders.get((use.slot, False)) is not use
+        known = None if is_stale else engine.known.get(handle.plan)
+        if known and (
+            made := known.send(engine, handle.routing, handle.receipt, x, None, None, out, return_recv_hook)
         ):
-            return _sums(engine, *made, use, return_recv_hook, 0)
+            if use:
+                del engine.slot_holders[use.slot, False]
+            return made[0], made[1]
 
     backend, capture = engine.start_call(mid_trip=True)
     handle = engine.check_handle(handle, TokenHandle)
@@ -171,19 +162,8 @@ def combine(
     sums = backend.empty(out_size, (shape.hidden, 1), x.dtype) if out is None else out
     spoils = return_recv_hook and out is None  # The caller's own tensor may be in use until the hook.
     call = backend.combine(plan, handle.routing, x[None], None, sums, waited, return_recv_hook, spoils)
-    if usual and not capture:
-        usual.learn_combine(engine.context.backends, handle.plan, plan, (x, None, None, sums), waited)
-    return _sums(engine, call, sums, use, return_recv_hook, capture)
-
-
-def _sums(
-    engine: LowLatencyEngine,
-    call: SentCall,
-    sums: torch.Tensor,
-    use: SlotUse | None,
-    deferred: bool,
-    capture: int,
-) -> tuple[torch.Tensor, Hook | None]:
     if use:
         del engine.slot_holders[use.slot, bool(capture)]
-    return sums, engine.hook_of(engine.combines.start(call, (sums,), deferred, capture))
+    if engine.usual and not (is_rare or capture):
+        engine.usual.learn_combine(engine.context.backends, handle.plan, plan, (x, None, None, sums), waited)
+    return sums, engine.hook_of(engine.combines.start(call, (sums,), return_recv_hook, capture))

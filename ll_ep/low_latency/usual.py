@@ -1,84 +1,75 @@
-"""Eager calls that are like an earlier one, which the kernels' binding checks and makes by itself.
+"""Teaches the kernels' binding each eager call, so that it checks and makes later ones like it by itself.
 
-Each returns None if it has done nothing, and the call then takes the longer way, which knows the errors.
+Its `send` returns None if it has done nothing. The call then takes the longer way, which knows the errors.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ..comm.backend import BaseBackend
-from ..comm.streams import MOMENTS
+from ..comm.streams import MOMENTS, StreamOrder
 from ..common.addresses import address_of
 from ..common.torch_internals import empty_on_current_device
 from ..native import _kernels
 from .cuda import CudaBackend
-from .cuda_calls import ANY_SLOT, CudaCall, CudaRouting, counter_place
+from .cuda_calls import CudaCall, HandleViews, counter_place
+from .pending import PendingCall, PendingCalls
 from .plan import Plan, TensorLayout
 
 Tensors = tuple[torch.Tensor | None, ...]
+Types = tuple[torch.dtype | None, ...]
+Place = tuple[int, int]
 
 
-class KnownDispatch(NamedTuple):
-    kernels: _kernels.UsualDispatch
+class Known(NamedTuple):
+    send: Callable[..., Any]
     plan: Plan
-    handles: _kernels.HandleLayout
-    checked_types: tuple[torch.dtype | None, ...]
+    checked_types: Types
+
+
+class CombineFields(NamedTuple):
+    """What the binding reads."""
+
+    context: _kernels.UsualContext
+    kernels: _kernels.Plan
+    calls: PendingCalls
+    adopt: Callable[..., PendingCall]
+    waited: Place
+    slot: None = None
+
+
+class DispatchFields(NamedTuple):
+    context: _kernels.UsualContext
+    kernels: _kernels.Plan
+    calls: PendingCalls
+    adopt: Callable[..., PendingCall]
+    counts: Place
+    waited: Place
+    slot: int | None
+    in_slot: tuple[int, int]  # The addresses of the values and scales.
+    cap: int
+    views: HandleViews
+    handle_layout: tuple[Any, ...]
+    layouts: tuple[tuple[Any, ...] | None, ...]  # torch's allocator takes no subclass of tuple.
 
 
 class UsualCalls:
-    """A call's `options` are all its arguments that are not tensors."""
+    """`known` is keyed by a call's options, which are all its arguments but the tensors of `checked`."""
 
-    def __init__(self, backend: CudaBackend) -> None:
-        self._backend, self._streams = backend, backend.streams
+    def __init__(
+        self,
+        backend: CudaBackend,
+        known: dict[object, Known],
+        dispatches: PendingCalls,
+        combines: PendingCalls,
+    ) -> None:
+        self._backend, self._known, self._dispatches, self._combines = backend, known, dispatches, combines
         self._context: _kernels.UsualContext | None = None
-        self._stream = 0
-        self._dispatches: dict[object, KnownDispatch] = {}
-        self._combines: dict[object, tuple[_kernels.UsualCombine, tuple[torch.dtype | None, ...]]] = {}
-
-    def dispatch(
-        self, options: object, values: Any, scales: Any, ids: Any, weights: Any, deferred: bool
-    ) -> tuple[CudaRouting, CudaCall, Any] | None:
-        """The last of these has the handle's memory, and then the results."""
-        stream, known = self._stream, self._dispatches.get(options)
-        if known is None or self._backend.has_changed or stream != self._streams.handle:
-            return None
-        kernels, plan, handles, _ = known
-        if (made := kernels.send(stream, values, scales, ids, weights, deferred)) is None:
-            return None
-        self._streams.entered = next(MOMENTS)
-        sent, tokens, has_flags, tensors = made
-        routing = CudaRouting(plan, handles, tensors[0], stream, tokens, has_flags)
-        return routing, CudaCall(sent, self._streams, stream, tensors), tensors
-
-    def combine(
-        self, options: object, routing: Any, rows: Any, ids: Any, weights: Any, out: Any, deferred: bool
-    ) -> tuple[CudaCall, torch.Tensor] | None:
-        stream, known = self._stream, self._combines.get(options)
-        if known is None or self._backend.has_changed or routing.has_combined:
-            return None
-        if not stream == self._streams.handle == routing.stream:
-            return None
-        memory = routing.memory
-        made = known[0].send(
-            stream, memory, routing.tokens, routing.has_flags, rows, ids, weights, out, deferred
-        )
-        if made is None:
-            return None
-        self._streams.entered, routing.has_combined = next(MOMENTS), True
-        sent, sums = made
-        return CudaCall(sent, self._streams, stream, (memory, ids, weights, sums)), sums
-
-    def receive(self, call: Any) -> bool:
-        stream = self._stream
-        if self._backend.has_changed or call.copies_before or call.copies_after:
-            return False
-        if self._context is None or not stream == self._streams.handle == call.stream:
-            return False
-        self._streams.entered = next(MOMENTS)
-        return self._context.receive(call.sent, stream)
 
     def learn_dispatch(
         self,
@@ -86,30 +77,34 @@ class UsualCalls:
         options: object,
         plan: Plan,
         checked: Tensors,
-        results: list[TensorLayout | None],
+        layouts: Sequence[TensorLayout | None],
         slot: int | None,
         stats: tuple[torch.Tensor | None, torch.Tensor | None],
     ) -> None:
-        """Follows an eager call. `checked` has its values, scales, ids and weights."""
-        if (context := self._renewed(backends, checked[3])) is None:
+        """`checked` has the values, scales, ids and weights, and `layouts` are those of the results."""
+        if (context := self._context_if_new(backends, options, plan, checked, checked[3])) is None:
             return
-        known, types = self._dispatches.get(options), _types(checked)
-        if known is not None and known.plan is plan and known.checked_types == types:
-            return
-        kernels, handles = self._backend.kernels_for(plan)
+        kernels, views = self._backend.kernels_for(plan)
         in_slot = (None, None) if slot is None else self._backend.rows_in_place(plan, slot)
-        usual = _kernels.UsualDispatch(
+        # The values, the scales, and token-major weights.
+        spoiled = (0, 1, 3) if plan.shape.is_token_major else (0, 1)
+        fields = DispatchFields(
             context,
             kernels,
-            _plain(checked),
-            # torch's allocator takes its arguments from no subclass of tuple.
-            (((handles.nbytes,), (1,), torch.uint8), *(each and tuple(each) for each in results)),
-            plan.shape.cap,
-            ANY_SLOT if slot is None else slot,
+            self._dispatches,
+            partial(_adopt, self._backend.streams, spoiled, slot),
+            counter_place(stats[0]),
+            counter_place(stats[1]),
+            slot,
             (address_of(in_slot[0]), address_of(in_slot[1])),
-            *map(counter_place, stats),
+            plan.shape.cap,
+            views,
+            ((views.layout.nbytes,), (1,), torch.uint8),
+            tuple(each and tuple(each) for each in layouts),
         )
-        self._dispatches[options] = KnownDispatch(usual, plan, handles, types)
+        self._known[options] = Known(
+            _kernels.UsualDispatch(fields, _plain(checked)).send, plan, _types(checked)
+        )
 
     def learn_combine(
         self,
@@ -119,29 +114,65 @@ class UsualCalls:
         checked: Tensors,
         waited: torch.Tensor | None,
     ) -> None:
-        """The same with the rows, ids, weights and sums."""
-        kernels, types = self._backend.kernels_for(plan)[0], _types(checked)
-        if kernels.remote_rows_bytes or (context := self._renewed(backends, checked[2])) is None:
+        """`checked` has the rows, ids, weights and sums."""
+        kernels = self._backend.kernels_for(plan)[0]
+        context = self._context_if_new(backends, options, plan, checked, checked[2])
+        if context is None or kernels.remote_rows_bytes:
             return
-        if options not in self._combines or self._combines[options][1] != types:
-            usual = _kernels.UsualCombine(context, kernels, _plain(checked), counter_place(waited))
-            self._combines[options] = usual, types
+        adopt = partial(_adopt, self._backend.streams, (0,), None)
+        fields = CombineFields(context, kernels, self._combines, adopt, counter_place(waited))
+        self._known[options] = Known(
+            _kernels.UsualCombine(fields, _plain(checked)).send, plan, _types(checked)
+        )
 
-    def _renewed(
-        self, backends: list[BaseBackend], weights: torch.Tensor | None
+    def _context_if_new(
+        self,
+        backends: list[BaseBackend],
+        options: object,
+        plan: Plan,
+        checked: Tensors,
+        weights: torch.Tensor | None,
     ) -> _kernels.UsualContext | None:
         backend = self._backend
         if backend.has_changed:
-            self._context, self._dispatches, self._combines = None, {}, {}
-            reports = [each.report_address for each in backends]
-            if all(reports) and (memory := backend.unwatched_memory()) is not None:
-                self._context = _kernels.UsualContext(memory, reports, empty_on_current_device)
-            backend.has_changed = False
-        self._stream = self._streams.handle
-        return self._context if weights is None or weights.dtype is torch.float32 else None
+            self._start_over(backends)
+        if self._context is None or (weights is not None and weights.dtype is not torch.float32):
+            return None
+        self._context.stream = backend.streams.handle
+        known = self._known.get(options)
+        return None if known and known[1:] == (plan, _types(checked)) else self._context
+
+    def _start_over(self, backends: list[BaseBackend]) -> None:
+        backend, reports = self._backend, [each.report_address for each in backends]
+        if self._context is not None:
+            self._context.is_retired = True
+        self._known.clear()
+        self._context, backend.has_changed = None, False
+        if all(reports) and (memory := backend.unwatched_memory()) is not None:
+            self._context = _kernels.UsualContext(
+                backend, memory, reports, empty_on_current_device, backend.streams, MOMENTS
+            )
 
 
-def _types(tensors: Tensors) -> tuple[torch.dtype | None, ...]:
+def _adopt(
+    streams: StreamOrder,
+    spoiled: Sequence[int],
+    slot: int | None,
+    sent: _kernels.SentCall | None,
+    stream: int,
+    tensors: Tensors,
+    memory: torch.Tensor | None,
+    receipt: Any,
+) -> PendingCall:
+    """The PendingCall that a usual call's hook stands for. With no `sent`, it has been received."""
+    call = CudaCall(sent, streams, stream, (memory, *tensors)) if sent else None
+    pending = PendingCall(call, [tensors[index] for index in spoiled if sent], streams, 0, slot)
+    pending.receipt = receipt or pending.receipt
+    pending.receipt.is_received = not sent
+    return pending
+
+
+def _types(tensors: Tensors) -> Types:
     return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
 
 

@@ -3,8 +3,7 @@
 An `object` is one of the package's layouts, whose fields the binding reads by name.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -110,47 +109,60 @@ class Plan:
         /,
     ) -> SentCall: ...
 
+class Routing:
+    memory: Tensor
+    stream: int
+    tokens: int
+    has_flags: bool
+    has_combined: bool
+    is_received: bool
+    def __init__(
+        self, views: object, memory: Tensor, stream: int, tokens: int, has_flags: bool, /
+    ) -> None: ...
+    def sources(self) -> Tensor: ...
+    def ranges(self) -> Tensor: ...
+
 class UsualContext:
-    def __init__(self, memory: Tensor, reports: list[int], empty: Callable[..., Tensor], /) -> None: ...
-    def receive(self, call: SentCall, stream: int, /) -> bool: ...
+    stream: int
+    is_retired: bool
+    def __init__(
+        self,
+        backend: object,
+        memory: Tensor,
+        reports: list[int],
+        empty: Callable[..., Tensor],
+        streams: object,
+        moments: Iterator[int],
+        /,
+    ) -> None: ...
+
+class UsualHook:
+    def __call__(self) -> None: ...
 
 class UsualDispatch:
-    def __init__(
-        self,
-        context: UsualContext,
-        plan: Plan,
-        checked: tuple[Tensor | None, ...],
-        layouts: tuple[object, ...],
-        cap: int,
-        slot: int,
-        in_slot: tuple[int, int],
-        counts: tuple[int, int],
-        waited: tuple[int, int],
-        /,
-    ) -> None: ...
+    def __init__(self, fields: object, checked: tuple[Tensor | None, ...], /) -> None: ...
     def send(
-        self, stream: int, values: object, scales: object, ids: object, weights: object, is_deferred: bool, /
-    ) -> tuple[SentCall, int, bool, tuple[Any, ...]] | None: ...
+        self,
+        engine: object,
+        values: object,
+        scales: object,
+        ids: object,
+        weights: object,
+        is_deferred: bool,
+        /,
+    ) -> tuple[int, Routing, UsualHook | None, tuple[Tensor | None, ...]] | None: ...
 
 class UsualCombine:
-    def __init__(
-        self,
-        context: UsualContext,
-        plan: Plan,
-        checked: tuple[Tensor | None, ...],
-        waited: tuple[int, int],
-        /,
-    ) -> None: ...
+    def __init__(self, fields: object, checked: tuple[Tensor | None, ...], /) -> None: ...
     def send(
         self,
-        stream: int,
-        handle: Tensor,
-        tokens: int,
-        has_flags: bool,
+        engine: object,
+        routing: Routing,
+        receipt: object,
         rows: object,
         ids: object,
         weights: object,
         out: object,
         is_deferred: bool,
         /,
-    ) -> tuple[SentCall, Tensor] | None: ...
+    ) -> tuple[Tensor, UsualHook | None] | None: ...

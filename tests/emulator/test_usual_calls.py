@@ -59,10 +59,10 @@ def run(trip, hooks=True):
 def test_later_calls_of_any_size_skip_the_checks_and_are_right(buffer, make):
     with checked_calls() as checks:
         run(make(buffer, CASE))
-        assert checks.call_count == 2
+        assert checks.call_count == 4
         for seed, tokens in enumerate((4, 1, 0, 2)):
             run(make(buffer, replace(CASE, tokens=(tokens,), seed=seed)), hooks=seed != 1)
-        assert checks.call_count == 2
+        assert checks.call_count == 4
 
 
 def shifted(tensor):
@@ -144,6 +144,41 @@ def test_a_handle_can_have_two_combines_pending(buffer):
     trip.combine(return_recv_hook=True)()
     first_hook()
     assert torch.equal(first.cpu(), trip.expected_out()) and torch.equal(trip.out, -first)
+
+
+def test_a_dropped_hook_costs_only_its_call_and_a_slow_one_is_received_early(buffer):
+    trip = run(Trip(buffer, CASE))
+    trip.dispatch(return_recv_hook=True)
+    with pytest.raises(RuntimeError, match="call its hook first"):
+        trip.combine()
+    late_hook = trip.dispatch(return_recv_hook=True)
+    for _ in range(2):
+        run(Trip(buffer, replace(CASE, seed=1)))
+    trip.finish()
+    for _ in range(2):
+        late_hook()
+
+
+def test_a_hook_that_a_reset_drops_leaves_nan(buffer):
+    trip = run(Trip(buffer, replace(CASE, format="bf16")))
+    trip.dispatch()
+    hook = trip.combine(return_recv_hook=True, out=torch.zeros_like(trip.out))
+    other_hook = trip.dispatch(return_recv_hook=True)
+    buffer.reset()
+    assert trip.out.isnan().all() and trip.values.isnan().all()
+    for dropped in (hook, other_hook):
+        with pytest.raises(RuntimeError, match="dropped"):
+            dropped()
+
+
+def test_a_handles_tensors_outlive_it(buffer):
+    trip = run(run(Trip(buffer, CASE)))
+    ranges = trip.handle[1]
+    expected = ranges.clone()
+    trip.refill(replace(CASE, seed=5).batches(1))
+    for _ in range(3):
+        trip.dispatch()
+    assert torch.equal(ranges, expected) and not torch.equal(trip.handle[1], expected)
 
 
 def test_a_fault_is_raised_by_every_later_call(buffer):
