@@ -136,6 +136,11 @@ class Call {
     p_.weights = at<float>(weights);
   }
 
+  void set_counters(Address tokens, Address waited_ns) {
+    p_.counted_tokens = at<uint32_t>(tokens);
+    p_.waited_ns = at<int64_t>(waited_ns);
+  }
+
   void set_choices(Address scales, IdArray ids) {
     p_.scales = at<uint32_t>(scales);
     p_.ids = ids_at(ids);
@@ -256,6 +261,7 @@ PYBIND11_MODULE(_normal_kernels, module) {
   module.attr("SUMMARY_TOTALS") = kSummaryTotals;
   py::class_<Call>(module, "Call", py::module_local())
       .def("set_inputs", &Call::set_inputs)
+      .def("set_counters", &Call::set_counters)
       .def("set_choices", &Call::set_choices)
       .def("set_handle", &Call::set_handle)
       .def("set_routing", &Call::set_routing)

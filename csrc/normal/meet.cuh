@@ -144,7 +144,8 @@ class Meeting {
   __device__ __forceinline__ bool hear(int peer, Deadline& deadline) const {
     bool arrived = peer >= window_.ranks;
     do {
-      arrived = arrived || has_arrived(peer);
+      if (!arrived && (arrived = has_arrived(peer)) && p_.waited_ns)
+        p_.waited_ns[peer] += deadline.waited_ns();
     } while (!__all_sync(kAllLanes, arrived) && __all_sync(kAllLanes, deadline.pause(window_)));
     if (peer >= window_.ranks) return true;
     const Header& theirs = *header(window_.headers, peer);
@@ -174,13 +175,14 @@ class Meeting {
                             : node == window_.node ? 0
                                                    : counts_from(partner).to_node[channel];
     }
-    if (!p_.summary && !p_.handle.expert_offsets) return;
+    if (!p_.summary && !p_.handle.expert_offsets && !p_.counted_tokens) return;
     for (int expert = threadIdx.x; expert < experts; expert += kMeetWarps * kWarpSize) {
       int count = 0;
       for (int source = 0; source < window_.ranks; ++source) {
         if (p_.handle.expert_starts) p_.handle.expert_starts[source * experts + expert] = count;
         count += counts_from(source).to_expert[expert];
       }
+      if (p_.counted_tokens) p_.counted_tokens[expert] += count;
       if (p_.summary) p_.summary[kSummaryTotals + expert] = count;
       if (p_.handle.expert_offsets) {
         p_.expert_counts[expert] = count;

@@ -139,6 +139,10 @@ struct Params {
   Strided sides;  // Of the rows of `x`. A combine's are its weights.
   Strided out;
 
+  // Statistics, which the call adds to.
+  uint32_t* counted_tokens;  // [local expert]
+  int64_t* waited_ns;        // [peer]
+
   // Dispatch.
   const uint8_t* in_rank;
   const uint32_t* scales;

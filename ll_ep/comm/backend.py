@@ -5,8 +5,11 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import ClassVar, TypeVar
+
+import torch
 
 from ..common.errors import Fault, Unreachable
 from .rendezvous import Rendezvous
@@ -14,6 +17,16 @@ from .settings import Settings, require_kernels
 from .streams import StreamOrder
 
 Chosen = TypeVar("Chosen", bound="BaseBackend")
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """Where a buffer's calls count, unless they are given tensors of their own."""
+
+    tokens: dict[int, torch.Tensor] = field(default_factory=dict)  # By the call's num_experts.
+    dispatch_wait_ns: torch.Tensor | None = None
+    combine_wait_ns: torch.Tensor | None = None
+    others: tuple[torch.Tensor, ...] = ()  # That callers may pass to a call in a graph.
 
 
 class BaseBackend(ABC):
@@ -25,6 +38,10 @@ class BaseBackend(ABC):
 
     def __init__(self, rank: int, settings: Settings, streams: StreamOrder | None) -> None:
         self.rank, self.settings, self.streams = rank, settings, streams
+        self.counters = Counters()
+
+    def count_in(self, counters: Counters) -> None:
+        self.counters, self.has_changed = counters, True
 
     @abstractmethod
     def faults(self) -> list[Fault]:

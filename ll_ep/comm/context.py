@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from ..common.errors import Cause, Fault
-from .backend import BaseBackend
+from .backend import BaseBackend, Counters
 from .rendezvous import Rendezvous
 from .settings import Settings
 from .streams import StreamOrder
@@ -26,6 +26,7 @@ class Context:
         self.rank, self.ranks, self.device = rendezvous.rank, rendezvous.ranks, settings.device
         # Both modes' calls keep one order.
         self.streams = StreamOrder(self.device) if self.device.type == "cuda" else None
+        self.counters = Counters()
         self.has_raised = False
         self.is_destroyed = False
         self._explicitly_destroy = explicitly_destroy
@@ -39,9 +40,15 @@ class Context:
     def add(self, backend: BaseBackend, error_for: ErrorFor) -> None:
         """`error_for` words its faults."""
         self._replace({**self._backends, backend: error_for})
+        backend.count_in(self.counters)
         if not self._explicitly_destroy:
             # At exit the process frees it all, with no need to wait for anything.
             weakref.finalize(self, backend.close).atexit = False
+
+    def count_in(self, counters: Counters) -> None:
+        self.counters = counters
+        for backend in self._backends:
+            backend.count_in(counters)
 
     def remove(self, backend: BaseBackend) -> None:
         self._replace({kept: words for kept, words in self._backends.items() if kept is not backend})

@@ -48,6 +48,10 @@ class Arrival(NamedTuple):
     rows_by_source: list[int]
     heard_at_ns: list[int]
 
+    def add_waits(self, waited_ns: torch.Tensor | None, start_ns: int) -> None:
+        if waited_ns is not None:
+            waited_ns.add_(waited_ns.new_tensor([max(ns - start_ns, 0) for ns in self.heard_at_ns]))
+
 
 def refuse_capture(device: torch.device) -> None:
     if is_capturing_on(device):

@@ -49,9 +49,6 @@ class Backend(BaseBackend):
         """A call follows on the current stream. Returns the number of its capture, or 0 if there is none."""
         return 0
 
-    def keep_for_graphs(self, tensors: object) -> None:
-        """Hold them for as long as a graph may replay this backend's calls."""
-
     def empty(self, size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(size, strides, dtype=dtype, device=self.settings.device)
 

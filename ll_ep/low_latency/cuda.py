@@ -9,6 +9,7 @@ import weakref
 
 import torch
 
+from ..comm.backend import Counters
 from ..comm.reading import copy_to_host
 from ..comm.region import Region
 from ..comm.rendezvous import Rendezvous
@@ -93,8 +94,9 @@ class CudaBackend(Backend):
         self._capture = self.runtime.lifetime.note_use()
         return self._capture
 
-    def keep_for_graphs(self, tensors: object) -> None:
-        self.runtime.lifetime.keep(tensors)
+    def count_in(self, counters: Counters) -> None:
+        super().count_in(counters)
+        self.runtime.lifetime.keep(counters)
 
     def rows_in_place(self, plan: Plan, slot: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         if (rows := self._rows_in_place.get((plan, slot))) is None:

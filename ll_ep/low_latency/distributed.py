@@ -246,6 +246,5 @@ class DistributedBackend(Backend):
         if self.streams:
             arrival = arrival._replace(rows=arrival.rows.to(self.settings.device))
             self.streams.protect(arrival.rows)
-        if waited_ns is not None:
-            waited_ns.add_(waited_ns.new_tensor([max(ns - start_ns, 0) for ns in arrival.heard_at_ns]))
+        arrival.add_waits(waited_ns, start_ns)
         return arrival

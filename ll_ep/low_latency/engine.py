@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,15 +30,6 @@ Rows = tuple[torch.Tensor, torch.Tensor] | torch.Tensor
 AnyHandle = TypeVar("AnyHandle", Handle, TokenHandle)
 
 
-@dataclass(frozen=True, slots=True)
-class Counters:
-    """Where a buffer's calls count, unless they are given tensors of their own."""
-
-    tokens: dict[int, torch.Tensor] = field(default_factory=dict)  # By the call's num_experts.
-    dispatch_wait_ns: torch.Tensor | None = None
-    combine_wait_ns: torch.Tensor | None = None
-
-
 class LowLatencyEngine:
     def __init__(self, context: Context, is_wanted: bool) -> None:
         self.context = context
@@ -54,7 +45,6 @@ class LowLatencyEngine:
         self.usual = (
             _usual_calls(self.backend, self.known, self.dispatches, self.combines) if is_fast else None
         )
-        self.counters = Counters()
         # The last dispatch into each named slot that has not been combined, eagerly and in a capture.
         self.slot_holders: dict[tuple[int, bool], object] = {}
         self._identity = object()
@@ -80,10 +70,6 @@ class LowLatencyEngine:
             self.restarts = backend.restarts
             self.abandon_pending_calls()
         return backend, backend.note_use()
-
-    def count_in(self, counters: Counters) -> None:
-        self.counters = counters
-        self.required_backend().has_changed = True
 
     def abandon_pending_calls(self) -> None:
         self.dispatches.abandon()
@@ -125,18 +111,18 @@ class LowLatencyEngine:
     ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """The caller's tensors, or else those of the buffer's Statistics."""
         if counts is None:
-            counts = self.counters.tokens.get(plan.shape.experts)
+            counts = self.context.counters.tokens.get(plan.shape.experts)
         else:
             name, size = "cumulative_local_expert_recv_stats", (plan.local_experts,)
             checks.check_output(name, counts, torch.int32, self.device, size, "one count per local expert")
         if waited is None:
-            return counts, self.counters.dispatch_wait_ns
+            return counts, self.context.counters.dispatch_wait_ns
         name = "dispatch_wait_recv_cost_stats"
         return counts, checks.wait_stats_row(name, waited, self.rank, self.ranks, self.device)
 
     def combine_stats(self, waited: torch.Tensor | None) -> torch.Tensor | None:
         if waited is None:
-            return self.counters.combine_wait_ns
+            return self.context.counters.combine_wait_ns
         name = "combine_wait_recv_cost_stats"
         return checks.wait_stats_row(name, waited, self.rank, self.ranks, self.device)
 

@@ -109,6 +109,12 @@ class Backend(BaseBackend):
             self.wait()
         return self.place if all(fault.cause == Cause.BAD_ID for fault in self.faults()) else None
 
+    def counters_of(self, wire: Wire) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Where a call adds its tokens by local expert, and its waits by peer."""
+        counters = self.counters
+        tokens = counters.tokens.get(wire.experts) if wire.is_fresh else None
+        return tokens, counters.combine_wait_ns if wire.is_combine else counters.dispatch_wait_ns
+
     def expert_range(self, experts: int, rank: int) -> range:
         return experts_of(rank, self.nodes.ranks, experts)
 

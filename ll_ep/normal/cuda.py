@@ -9,6 +9,7 @@ import torch
 from cuda.bindings import driver
 from torch.nn.functional import pad
 
+from ..comm.backend import Counters
 from ..comm.driver import call as call_driver
 from ..comm.region import Region
 from ..comm.rendezvous import Rendezvous
@@ -180,6 +181,10 @@ class CudaBackend(Backend):
         call.set_expert_rows(handle.permutation.rows.data_ptr(), handle.permutation.topk)
         return Payload(self._sum(call, wire, handle, biases, None))
 
+    def count_in(self, counters: Counters) -> None:
+        super().count_in(counters)
+        self.runtime.lifetime.keep(counters)
+
     def memory(self, remote: bool) -> torch.Tensor:
         self.runtime.lifetime.note_use()
         whole = self.runtime.lifetime.tensor(self._used_bytes, keeps_alive=True)
@@ -206,7 +211,9 @@ class CudaBackend(Backend):
         return self.streams.enter()
 
     def _new_call(self, wire: Wire, rings: Rings) -> kernels.Call:
-        return self.runtime.endpoint.call(self._enter(), wire, rings, self.first_dispatch)
+        call = self.runtime.endpoint.call(self._enter(), wire, rings, self.first_dispatch)
+        call.set_counters(*map(address_of, self.counters_of(wire)))
+        return call
 
     def _use(self, call: kernels.Call, handle: NormalHandle) -> None:
         record: Record = handle.record

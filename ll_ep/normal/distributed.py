@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ class DistributedBackend(Backend):
         if isinstance(way, NormalHandle):
             record, handle = way.record, way
             header = self._header(Phase.DISPATCH_RECEIVE, wire, rings, record.dispatch)
-            arrival = self._swap(header, _pack(sent)[record.tokens], record.rows_by_rank)
+            arrival = self._swap(wire, header, _pack(sent)[record.tokens], record.rows_by_rank)
             return _with_rows(_unpack(arrival.rows, sent), handle.num_recv_tokens), handle
 
         header = self._header(Phase.DISPATCH_RECEIVE, wire, rings, 0)
@@ -67,10 +68,12 @@ class DistributedBackend(Backend):
             has_bad_id = way.in_rank.new_full((len(sent.values),), bool(self._own_faults))
         else:
             has_bad_id = self._find_bad_ids(sent.ids, wire.experts)
-        arrival = self._swap(header, _pack(sent)[tokens], rows_by_rank)
+        arrival = self._swap(wire, header, _pack(sent)[tokens], rows_by_rank)
         shares = [self.expert_range(wire.experts, rank) for rank in range(self.nodes.ranks)]
         ours = shares[self.rank]
-        counts = self._swap(header, way.tokens_per_expert[:, None].contiguous(), [*map(len, shares)]).rows
+        counts = self._swap(
+            wire, header, way.tokens_per_expert[:, None].contiguous(), [*map(len, shares)]
+        ).rows
         rows = way.worst_rows or len(arrival.rows)
         self._require(Cause.NO_ROOM, rows, len(arrival.rows))
         received = _with_rows(_localise(_unpack(arrival.rows, sent), ours), rows)
@@ -81,6 +84,8 @@ class DistributedBackend(Backend):
         handle.expert_counts = counts.view(len(shares), len(ours)).sum(0).tolist()
         if way.grouping is not None:
             received = self._group(received, handle, len(ours), way.grouping)
+        if (counted := self.counters_of(wire)[0]) is not None:
+            counted += counted.new_tensor(handle.expert_counts)
         return received, handle
 
     def combine(
@@ -89,7 +94,7 @@ class DistributedBackend(Backend):
         self._enter()
         record = handle.record
         header = self._header(Phase.COMBINE_RECEIVE, wire, rings, record.dispatch)
-        arrival = self._swap(header, _pack(sent)[: sum(record.rows_by_source)], record.rows_by_source)
+        arrival = self._swap(wire, header, _pack(sent)[: sum(record.rows_by_source)], record.rows_by_source)
         returned = _unpack(arrival.rows, sent)
 
         def add_up(rows: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
@@ -149,14 +154,15 @@ class DistributedBackend(Backend):
         """This backend has no rings, but a program that passes here must also pass on the kernels."""
         return Header(phase, self._calls + 1, wire.signature, dispatch, rings.signature)
 
-    def _swap(self, header: Header, rows: torch.Tensor, rows_by_peer: list[int]) -> Arrival:
+    def _swap(self, wire: Wire, header: Header, rows: torch.Tensor, rows_by_peer: list[int]) -> Arrival:
         arriving = self._exchange.start(header, rows, rows_by_peer)
         self._calls = header.call  # Only now, so that a call that raises before it sends leaves no gap.
-        arrival = self._exchange.result(arriving)
+        start_ns, arrival = time.monotonic_ns(), self._exchange.result(arriving)
         if arrival is None:
             raise error_for(self.faults(), self.rank, self.settings.timeout_s)
         if self.streams:
             self.streams.protect(arrival.rows)
+        arrival.add_waits(self.counters_of(wire)[1], start_ns)
         return arrival
 
     def _require(self, cause: Cause, room: int, needed: int) -> None:

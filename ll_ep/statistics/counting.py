@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from ..api.buffer import Buffer
+from ..comm.backend import Counters
 from ..comm.streams import is_capturing_on
 from ..common.errors import Cause, PeerTimeout
 from ..common.formats import Format
 from ..common.shape import HIDDEN_MULTIPLE, Shape, experts_of, within
-from ..low_latency.engine import Counters
 from .report import Report, Totals
 
 MAX_LAYERS = 1024
@@ -29,7 +29,7 @@ class Health(NamedTuple):
 
 
 class Statistics:
-    """Makes every later low-latency call on `buffer` count. Graphs that were captured earlier do not.
+    """Makes every later call on `buffer` count. Graphs that were captured earlier do not.
 
     Attributes:
         layers: For each layer, an int32 tensor to pass to its dispatch as
@@ -38,11 +38,11 @@ class Statistics:
     """
 
     def __init__(self, buffer: Buffer, num_experts: int, *, num_layers: int = 1) -> None:
-        backend = buffer._low_latency.required_backend()
+        buffer._context.check_not_destroyed()
         ranks, device = buffer.group_size, buffer.device
         shape = Shape.checked(1, HIDDEN_MULTIPLE, ranks, num_experts, 1, Format.BF16)
         num_layers = within("num_layers", num_layers, 1, MAX_LAYERS, "count the layers that have experts")
-        if buffer._low_latency.counters.tokens:
+        if buffer._context.counters.tokens:
             raise ValueError("this buffer has Statistics already, which its graphs may write to: use those")
         if is_capturing_on(device):
             raise ValueError("a graph would zero these Statistics at every replay: create them before it")
@@ -62,8 +62,8 @@ class Statistics:
         self._start = time.monotonic()
         self._tokens = torch.zeros(num_layers, size, dtype=torch.int64, device="cpu")
         self._reported = self.totals()
-        buffer._low_latency.count_in(Counters({shape.experts: self.layers[0]}, *self._waits))
-        backend.keep_for_graphs((self.layers, self._waits))
+        (first, *others), (dispatch_ns, combine_ns) = self.layers, self._waits
+        buffer._context.count_in(Counters({shape.experts: first}, dispatch_ns, combine_ns, tuple(others)))
 
     @property
     def ranks(self) -> int:
@@ -80,11 +80,11 @@ class Statistics:
 
     def health(self) -> Health:
         """The masks and faults so far. Any thread may call it, and it waits for no queued work."""
-        buffer = self._buffer()
-        if buffer is None or (backend := buffer._low_latency.backend) is None:
+        if (buffer := self._buffer()) is None:
             return Health([], [])
-        faults = buffer._context.faults()
-        return Health(backend.masked_ranks(), [Cause(fault.cause).name.lower() for fault in faults])
+        backend, faults = buffer._low_latency.backend, buffer._context.faults()
+        masked = backend.masked_ranks() if backend else []
+        return Health(masked, [Cause(fault.cause).name.lower() for fault in faults])
 
     def report(self, *, factor: float = 2.0, least_share: float = 0.01) -> Report:
         """Name the slow ranks and the hot experts, since the last report.

@@ -11,12 +11,15 @@ from unittest.mock import patch
 import pytest
 import torch
 from prometheus_client import CollectorRegistry
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from ll_ep import PeerTimeout, Statistics
 from ll_ep.common import nvtx
+from ll_ep.statistics.multiprocess import MetricsWriter
 from ll_ep.statistics.prometheus import StatisticsCollector
 from ll_ep.statistics.report import Report, Totals
 
+from ..harness import normal_trips
 from ..harness.local_ranks import make_local_buffers, on_threads
 from ..harness.ranks import on_ranks
 from ..harness.trips import Case
@@ -93,6 +96,29 @@ def test_a_delayed_rank_is_named_with_its_phase(rank, layout):
         assert getattr(found, f"{phase}_s") > found.seconds / 2
 
 
+@on_ranks(4, only=["cpu", "cuda"])
+def test_normal_mode_counts_tokens_and_names_a_delayed_rank(rank):
+    case = normal_trips.Case()
+    buffer = normal_trips.normal_buffer(rank, case)
+    statistics, prefill = Statistics(buffer, case.experts), normal_trips.Trip(buffer, case)
+    ids = torch.cat([each.ids for each in prefill.everyone])
+    tokens = ids[ids >= 0].bincount(minlength=case.experts).tolist()
+    for slow, phase, worst in ((2, "dispatch", 0), (0, "combine", case.worst(4))):
+        statistics.report()
+        rank.barrier()
+        time.sleep(0.5 * (rank.index == slow and phase == "dispatch"))
+        prefill.dispatch(num_worst_tokens=worst)
+        buffer.dispatch(prefill.sent.x, prefill.handle, config=case.config)  # Those tokens have counted.
+        buffer.check()
+        time.sleep(0.5 * (rank.index == slow and phase == "combine"))
+        prefill.combine()
+        buffer.check()
+        report = statistics.report(least_share=0.25)
+        (found,) = report.slow_ranks
+        assert (found.rank, report.tokens) == (slow, [tokens])
+        assert getattr(found, f"{phase}_s") > found.seconds / 2
+
+
 def report_of(lateness_ms, seconds=1.0):
     """Every rank waited that long for each peer, and, absurdly, longest for itself."""
     waits = [
@@ -145,10 +171,33 @@ def test_prometheus_reads_the_totals_at_each_scrape(buffer):
         for expert, tokens in enumerate(tokens_by_expert([batch])):
             labels = {**source, "layer": "0", "expert": str(expert)}
             assert registry.get_sample_value("ll_ep_expert_tokens_total", labels) == trips * tokens
-    buffer._low_latency.counters.combine_wait_ns.fill_(2_500_000_000)
+    buffer._context.counters.combine_wait_ns.fill_(2_500_000_000)
     buffer.check()
     labels = {**source, "phase": "combine", "peer": "0"}
     assert registry.get_sample_value("ll_ep_peer_wait_seconds_total", labels) == 2.5
+
+
+def test_another_process_s_registry_gets_the_sums_of_all_buffers_of_a_name(buffer, tmp_path):
+    registry, batch = CollectorRegistry(), CASE.batches(4)[0]
+    MultiProcessCollector(registry, str(tmp_path))
+    (larger,) = make_local_buffers(1, 2 * CASE.hint(1), device=buffer.device)
+    writer, source = MetricsWriter(tmp_path, period_s=0.01), {"buffer": "decode", "rank": "0"}
+    for each in (buffer, larger):
+        writer.add("decode", each, CASE.experts)
+        trip(each, "token-major", batch)
+        each.check()
+    batch.ids[:] = CASE.experts
+    with pytest.raises(RuntimeError, match="topk_idx"):
+        trip(buffer, "token-major", batch)
+        buffer.check()
+    while not registry.get_sample_value("ll_ep_faults", {**source, "cause": "bad_id"}):
+        time.sleep(0.01)
+    buffer.reset()
+    writer.close()
+    assert registry.get_sample_value("ll_ep_faults", {**source, "cause": "bad_id"}) == 0
+    for expert, tokens in enumerate(tokens_by_expert([CASE.batches(4)[0]])):
+        labels = {**source, "layer": "0", "expert": str(expert)}
+        assert registry.get_sample_value("ll_ep_expert_tokens_total", labels) == 2 * tokens
 
 
 def test_refusals(buffer):

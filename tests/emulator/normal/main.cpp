@@ -31,7 +31,11 @@ Strided rows_of(std::vector<T>& values, int width) {
 }
 
 // One rank's tensors for a dispatch, a dispatch by its handle, and a combine.
+constexpr uint32_t kCountedBefore = 7;
+
 struct Tensors {
+  std::vector<uint32_t> counted = std::vector<uint32_t>(kLocalExperts, kCountedBefore);
+  std::vector<int64_t> waited_ns;
   int tokens;
   Values x, out, again, y, bias, sums;
   Ints ids, per_expert, choice_rows, zeros, sent, starts, out_ids, expert_starts, offsets, counts,
@@ -68,6 +72,11 @@ class Trip {
       weight_sums.emplace_back(t.weight_sums.size());
     }
     for (int rank = 0; rank < ranks_; ++rank) {
+      for (int local = 0; local < kLocalExperts; ++local) {
+        uint32_t count = kCountedBefore;
+        for (const Tensors& source : all_) count += source.per_expert[rank * kLocalExperts + local];
+        right &= all_[rank].counted[local] == count;
+      }
       Ints next_row = all_[rank].offsets;
       for (int source = 0, row = 0; source < ranks_; ++source)
         for (int token = 0; token < all_[source].tokens; ++token)
@@ -89,6 +98,7 @@ class Trip {
     const int experts = ranks_ * kLocalExperts, rows = room_ * kLocalExperts + 8,
               cells = 2 * ranks_ * kMostChannels;
     t.tokens = tokens;
+    t.waited_ns.resize(ranks_);
     t.x = draw_values(tokens * hidden_), t.bias = draw_values(tokens * hidden_),
     t.y = draw_values(rows * hidden_);
     t.out = t.again = Values(rows * hidden_), t.sums = Values(tokens * hidden_, 1);
@@ -136,6 +146,7 @@ class Trip {
     p.window = ranks[rank].window;
     p.handle = {&t.epoch, t.tokens, t.masks.data(), t.forwarded.data(), t.sent.data(), t.starts.data()};
     p.handle.has_bad_id = t.has_bad_id.data();
+    p.counted_tokens = t.counted.data(), p.waited_ns = t.waited_ns.data();
     if (is_grouped_) p.handle.expert_rows = t.expert_rows.data();
     return p;
   }
