@@ -5,26 +5,14 @@ import shlex
 import pytest
 import transformers
 
+from .models import MODELS
 from .vllm_cpu import configure
 
-MODELS = {
-    "DeepSeek-V3": ("deepseek_v3", "DeepseekV3ForCausalLM", {"num_nextn_predict_layers": 1}),
-    "Kimi-K2": (
-        "deepseek_v3",
-        "DeepseekV3ForCausalLM",
-        {"n_routed_experts": 384, "n_group": 1, "topk_group": 1},
-    ),
-    "Qwen3": ("qwen3_moe", "Qwen3MoeForCausalLM", {}),
-    "GLM-4.5": ("glm4_moe", "Glm4MoeForCausalLM", {}),
-    "gpt-oss": ("gpt_oss", "GptOssForCausalLM", {}),
-    "Llama-4": ("llama4_text", "Llama4ForCausalLM", {}),
-    "Mixtral": ("mixtral", "MixtralForCausalLM", {}),
-}
 COMMANDS = """
 DeepSeek-V3 -dp 8 -ep
 DeepSeek-V3 -tp 8 -ep
 DeepSeek-V3 -dp 8 -ep --speculative-config '{"method":"mtp","num_speculative_tokens":1}'
-DeepSeek-V3 -dp 8 -ep --enable-dbo
+DeepSeek-V3 -dp 8 -ep --enable-dbo --enable-eplb --eplb-config '{"num_redundant_experts":32}'
 DeepSeek-V3 -dp 8 -ep --all2all-backend deepep_high_throughput
 DeepSeek-V3 -dp 4 -ep --all2all-backend flashinfer_nvlink_one_sided --kv-cache-dtype fp8
 Kimi-K2 -dp 16 -dpl 8 -ep --max-num-batched-tokens 8192 --max-num-seqs 256
@@ -33,6 +21,7 @@ Qwen3 -dp 2 -tp 4 -ep
 Qwen3 -tp 8 -ep --async-scheduling --max-num-batched-tokens 32768
 Qwen3 -dp 8 -ep --moe-backend deep_gemm --max-num-batched-tokens 8192
 Qwen3 -dp 4 -pp 2 -ep
+Qwen3 -dp 2 -ep --enable-lora
 Qwen3 -dp 2 -ep --dtype float16 --quantization fp8
 Qwen3 -dp 2 -ep --speculative-config '{"method":"ngram","num_speculative_tokens":3}'
 GLM-4.5 -tp 4 -ep -cc '{"cudagraph_mode":"PIECEWISE"}'
@@ -42,12 +31,18 @@ Mixtral -dp 2 -ep --enforce-eager
 """
 
 
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    """vLLM's CPU platform refuses EPLB, and turns chunked prefill off for DeepSeek's attention."""
+    from vllm.config import ModelConfig
+    from vllm.platforms import current_platform
+
+    monkeypatch.setattr(type(current_platform), "supports_eplb", lambda _: True, raising=False)
+    monkeypatch.setattr(ModelConfig, "use_mla", False)
+
+
 def outcome(folder, flags):
-    """vLLM refuses some of these itself where there is no GPU."""
-    try:
-        config = configure(folder, *flags)
-    except (ValueError, AssertionError) as refusal:
-        return None, str(refusal)
+    config = configure(folder, *flags)
     return config.parallel_config.all2all_backend, config.scheduler_config.max_num_batched_tokens
 
 
@@ -60,7 +55,5 @@ def test_the_flag_refuses_nothing_and_keeps_the_step_size(command, tmp_path):
     )
     config.save_pretrained(tmp_path)
     backend, step = outcome(str(tmp_path), flags)
-    if backend is None:
-        pytest.skip(f"vLLM refuses it here without the flag: {step}")
     expected = "deepep_low_latency" if "-dp" in flags else backend
     assert outcome(str(tmp_path), [*flags, "--ep-backend", "ll_ep"]) == (expected, step)

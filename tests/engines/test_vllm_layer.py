@@ -4,6 +4,8 @@ import json
 import os
 import re
 import threading
+import time
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,10 +18,13 @@ from ll_ep.tools.engine_size import PAGE_BYTES, engine_sizes
 from ll_ep.tools.models import PRESETS
 
 from ..harness.commands import free_port
+from ..harness.metrics import samples_of
 from .vllm_cpu import (
     CAP,
     EXPERTS,
     FLAG,
+    HIDDEN,
+    TOPK,
     BatchedExperts,
     Layer,
     TokenExperts,
@@ -30,12 +35,14 @@ from .vllm_cpu import (
 )
 
 # isort: split
-from ll_ep_vllm import activations, layer, layouts, manager, prepare_finalize
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from ll_ep_vllm import activations, layer, layouts, manager, metrics, prepare_finalize
 from ll_ep_vllm.options import Options
 from vllm.forward_context import DPMetadata, create_forward_context
 from vllm.model_executor.layers.fused_moe import all2all_utils, config
 from vllm.model_executor.layers.fused_moe.oracle import fp8
-from vllm.v1.worker import ubatching
+from vllm.v1.worker import ubatch_utils, ubatching
 
 SMALL_CAP = ["--additional-config", json.dumps({"ep_decode_cap": CAP})]
 BATCHED_ROWS = (EXPERTS // 2, 256)
@@ -44,22 +51,24 @@ EIGHT_RANKS = config.FusedMoEParallelConfig(1, 1, 8, 8, 0, 0, 0, 0, 1, True, "al
 
 def overlap(part, sizes):
     """Two micro-batches that hand over to each other, in vLLM's own contexts. The CPU has no streams."""
-    slices = [SimpleNamespace(num_tokens=size) for size in sizes]
+    slices = [
+        ubatch_utils.UBatchSlice(None, tokens) for tokens in (slice(0, sizes[0]), slice(sizes[0], sum(sizes)))
+    ]
     steps = [DPMetadata(torch.tensor([size, size])) for size in sizes]
     contexts = [create_forward_context(None, part.config, step, ubatch_slices=slices) for step in steps]
     ready, finished = threading.Barrier(3), []
     rows_seen.clear()
 
-    def run(context, size):
+    def run(context, own):
         with context:
-            part.check(size)
-            part.check(size)
-        finished.append(size)
+            for _ in range(2):
+                part.check(own.num_tokens, first_token=own.token_slice.start)
+        finished.append(own.num_tokens)
 
     with mock.patch.object(ubatching, "current_stream", lambda: None), mock.patch("torch.Event"):
         both = ubatching.make_ubatch_contexts(2, None, None, contexts, ready)
         threads = [
-            threading.Thread(target=run, args=each, daemon=True) for each in zip(both, sizes, strict=True)
+            threading.Thread(target=run, args=each, daemon=True) for each in zip(both, slices, strict=True)
         ]
         for thread in threads:
             thread.start()
@@ -79,6 +88,22 @@ def hooks_in(step):
 
 def calls_of(name):
     return mock.patch.object(Buffer, name, autospec=True, side_effect=getattr(Buffer, name))
+
+
+def run_lora_steps(config, rank, ours):
+    from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
+
+    whole = Layer(config, rank, batched=False, has_lora=True)
+    with mock.patch.object(ours, "support_fault_tolerance", True), mock.patch.object(ours, "_create"):
+        in_chunks = Layer(config, rank, batched=False, has_lora=True)
+    for part in (whole, in_chunks):
+        for batches in ((CAP, 3), (2, 2 * CAP + 5)):
+            assert len(part.step(batches)) == (3 if part is in_chunks and batches[1] > CAP else 1)
+        overlap(part, [CAP, CAP + 1])
+    moe = whole.kernel.fused_experts.moe_config
+    base = SimpleNamespace(expert_placement_strategy="linear")
+    FusedMoEWithLoRA._ep_check(SimpleNamespace(use_ep=True, moe_config=moe, base_layer=base))
+    assert moe.moe_parallel_config.all2all_backend == "deepep_low_latency"
 
 
 def run_steps(rank, model, port):
@@ -119,6 +144,7 @@ def run_steps(rank, model, port):
 
         ours = all2all_utils.get_ep_all2all_manager()
         assert len(ours._open) == 2  # All layers share them.
+        run_lora_steps(config, rank, ours)
         ours.destroy()
         assert not ours._open
 
@@ -127,12 +153,38 @@ def test_every_size_of_step_gives_the_right_rows(model):
     torch.multiprocessing.spawn(run_steps, (model, free_port()), 2)
 
 
+def send_to_the_last_expert(rank, model, port):
+    config = configure(model, *FLAG, *SMALL_CAP)
+    with joined(config, rank, port):
+        part = Layer(config, rank, batched=False)
+        for tokens in (3, 100):
+            ids = torch.tensor([EXPERTS - 1, *[-1] * (TOPK - 1)]).repeat(tokens, 1)
+            time.sleep(0.5 * rank)
+            part.apply(torch.ones(tokens, HIDDEN).bfloat16(), torch.ones(tokens, TOPK), ids)
+        all2all_utils.get_ep_all2all_manager().destroy()
+
+
+def test_the_workers_metrics_are_on_vllms_own_page(model):
+    from vllm.entrypoints.serve.instrumentator.metrics import attach_router
+
+    configure(model, *FLAG)
+    for file in Path(os.environ[metrics.FOLDER]).iterdir():  # Other tests' ranks wrote them.
+        file.unlink()
+    attach_router(app := FastAPI())
+    torch.multiprocessing.spawn(send_to_the_last_expert, (model, free_port()), 2)
+    value = samples_of(TestClient(app).get("/metrics").text)
+    for buffer, tokens in {"decode": 3, "prefill": 100}.items():
+        assert value("expert_tokens_total", buffer=buffer, rank=1, layer=0, expert=EXPERTS - 1) == 2 * tokens
+        assert value("peer_wait_seconds_total", buffer=buffer, rank=0, phase="dispatch", peer=1) > 0
+        assert value("peer_masked", buffer=buffer, rank=0, peer=1) == 0
+
+
 def buffers_asked_for(step, hosts=("a",) * 8):
     """The arguments of each buffer that DeepSeek-V3's layer creates on 8 ranks."""
     moe = make_moe(EIGHT_RANKS, hidden_dim=7168, num_experts=256, experts_per_token=8, max_num_tokens=step)
     ours = manager.LlEpAll2AllManager.__new__(manager.LlEpAll2AllManager)
     vars(ours).update(world_size=8, cpu_group=None, support_fault_tolerance=False, _timeout_s=9)
-    vars(ours).update(_buffers=[], _normal_buffers=[], _open=[])
+    vars(ours).update(_buffers=[], _normal_buffers=[], _open=[], _metrics=None)
     with (
         mock.patch.object(
             Buffer, "__init__", lambda _, *sizes, **options: asked.append((sizes[1:], options))

@@ -155,7 +155,7 @@ def test_the_timeout(model, flags, seconds):
         ),
         ([*FLAG, *TOLERANT, *given(ep_timeout_s=120)], "recovery gives up after 120"),
         *(([*FLAG, *given(ep_decode_cap=bad)], "pass a whole number") for bad in ("8", True, 0, 1.5, 65537)),
-        ([*FLAG, "--enable-lora"], "does not support --enable-lora"),
+        ([*FLAG, "--enable-elastic-ep"], "does not support --enable-elastic-ep"),
         ([*FLAG, "--dtype", "float32"], "pass --dtype bfloat16"),
     ],
 )

@@ -30,6 +30,7 @@ from ll_ep.tools.models import find_model
 from ll_ep.tools.world import sharing_a_gpu
 
 from ..harness import commands
+from ..harness.metrics import samples_of
 from .vllm_models import make_models
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
@@ -256,6 +257,12 @@ def test_two_ranks_give_the_tokens_of_a_single_server(running, started, setup):
     started.ranks[0].complete(prompts.long, 1)
     time.sleep(0.5)  # The server counts a step after it has sent the answer.
     assert (len(prompts.long), steps_so_far(started.ranks[0]) - before) == (LONG_PROMPT, 1)
+
+    with started.ranks[0].open("/metrics") as response:
+        value = samples_of(response.read().decode())
+    for buffer in ("decode", "prefill")[: 1 if setup == "fault-tolerance" else 2]:
+        labels = {"buffer": buffer, "rank": 0, "layer": 0}
+        assert sum(value("expert_tokens_total", **labels, expert=expert) for expert in range(4)) > 0
 
     log = started.processes[0].printed()
     assert "ll_ep carries the MoE traffic: cuda backend" in log and re.search(logged, log)

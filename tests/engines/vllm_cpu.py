@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,6 +79,8 @@ class BatchedExperts(NaiveBatchedExperts):
 class TokenExperts(NaiveBatchedExperts):
     """The same for the other layout. Like many of vLLM's, it does not know the id -1."""
 
+    _lora_context = None  # With one, adapter n multiplies its tokens' outputs by n + 2.
+
     def __init__(self, moe, quant_config):
         super().__init__(moe, quant_config, None, None)
 
@@ -98,15 +101,20 @@ class TokenExperts(NaiveBatchedExperts):
         for index in range(len(w1)):
             token, k = (expert_map[topk_ids] == index).nonzero(as_tuple=True)
             output[token] += expert(hidden_states[token], w1[index], w2[index]) * topk_weights[token, k, None]
+        if self._lora_context:
+            assert topk_ids.shape == topk_weights.shape == (len(output), TOPK)
+            output *= self._lora_context.local_token_lora_mapping[:, None] + 2
 
 
 class Layer:
     """One rank's part of an MoE layer as vLLM assembles it. The weights are the same on every rank."""
 
-    def __init__(self, config, rank, batched, sp_size=1):
+    def __init__(self, config, rank, batched, sp_size=1, has_lora=False):
         self.config, self.rank, self.sp_size = config, rank, sp_size
         parallel = moe_config.FusedMoEParallelConfig.make(1, 1, 2, sp_size, config.parallel_config)
-        moe = make_moe(parallel, moe_backend="batched_triton" if batched else "auto")
+        moe = make_moe(
+            parallel, moe_backend="batched_triton" if batched else "auto", is_lora_enabled=has_lora
+        )
         assert all2all_utils.maybe_roundup_layer_hidden_size(HIDDEN, moe.in_dtype, parallel) == HIDDEN
         unquantised = moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
         mover = all2all_utils.maybe_make_prepare_finalize(moe, unquantised, allow_new_interface=True)
@@ -120,6 +128,10 @@ class Layer:
         self.w1 = (torch.randn(EXPERTS, 2 * INTERMEDIATE, HIDDEN) * HIDDEN**-0.5).bfloat16()
         self.w2 = (torch.randn(EXPERTS, HIDDEN, INTERMEDIATE) * INTERMEDIATE**-0.5).bfloat16()
         torch.manual_seed(1 + rank)
+        self.adapters = torch.randint(-1, 3 if has_lora else 0, (STEP,), dtype=torch.int32)
+        if has_lora:
+            meta = SimpleNamespace(token_lora_mapping=self.adapters)
+            experts._lora_context = SimpleNamespace(punica_wrapper=SimpleNamespace(token_mapping_meta=meta))
 
     def apply(self, x, weights, ids, **shared):
         w1, w2 = self.w1[self.expert_map >= 0], self.w2[self.expert_map >= 0]
@@ -128,7 +140,7 @@ class Layer:
             x, w1, w2, weights, ids, activation, EXPERTS, self.expert_map, False, **shared
         )
 
-    def check(self, tokens, alone=False, has_shared_experts=True):
+    def check(self, tokens, alone=False, has_shared_experts=True, first_token=0):
         x = torch.randn(tokens, HIDDEN).bfloat16()
         weights, ids = torch.rand(len(x), EXPERTS).topk(TOPK)
         ids[1:2] = -1  # As vLLM marks its padding.
@@ -137,6 +149,7 @@ class Layer:
         out = self.apply(x, weights, ids, **(shared if has_shared_experts else {}))
         assert [given is x for given in shared_inputs] == [True] * has_shared_experts
         weights = weights * (ids >= 0) * ((self.expert_map[ids] >= 0) | (not alone))
+        weights = weights * (self.adapters[first_token:][:tokens, None] + 2)
         by_expert = torch.stack([expert(x, *each) for each in zip(self.w1, self.w2, strict=True)], dim=1)
         expected = (by_expert.float()[torch.arange(len(x))[:, None], ids] * weights[..., None]).sum(1)
         assert ((out - expected).norm(dim=1) <= 0.02 * expected.norm(dim=1)).all()

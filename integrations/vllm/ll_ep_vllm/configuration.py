@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.config import kernel
 from vllm.logger import init_logger
 
-from . import fault_record, seams
+from . import fault_record, metrics, seams
 from .options import BACKEND, KEYS, LAYOUT, NAME, TIMEOUT, Options, given_options, plain, refuse
 
 logger = init_logger("vllm.ll_ep")  # vLLM prints only the loggers under its own name.
@@ -45,6 +45,7 @@ def create_config(vllms_own: Any, engine_args: Any, *args: Any, **kwargs: Any) -
         engine_args.all2all_backend = named  # The same arguments may be asked for a configuration again.
     _check(config)
     fault_record.start()
+    metrics.start()
     return config
 
 
@@ -61,9 +62,8 @@ def _stand_aside(engine_args: Any) -> None:
 
 
 def _turn_on(engine_args: Any) -> None:
-    for option in ("enable_elastic_ep", "enable_lora"):
-        if getattr(engine_args, option):
-            raise refuse(f"does not support --{option.replace('_', '-')}", "leave one of them out")
+    if engine_args.enable_elastic_ep:
+        raise refuse("does not support --enable-elastic-ep", "leave one of them out")
     if engine_args.all2all_backend != type(engine_args).all2all_backend:
         logger.warning(
             "--ep-backend %s takes the place of --all2all-backend %s", NAME, engine_args.all2all_backend

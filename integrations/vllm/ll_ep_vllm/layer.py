@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelMo
 from vllm.utils.math_utils import cdiv
 from vllm.v1.worker import workspace
 
+from .adapters import own_adapters
 from .layouts import choose_kernels
 from .prepare_finalize import LlEpExpertMajor, LlEpNormal, LlEpPrepareAndFinalize, LlEpTokenMajor
 from .step import Step, largest_step
@@ -76,19 +77,21 @@ class Layer:
         self.decode.prepare_finalize.has_shared_experts = call.get("shared_experts") is not None
         if self._is_batched:
             self._reserve_decode_workspace(call)
+        adapters = own_adapters(self.decode.fused_experts, len(call["hidden_states"]))
         if self.prefill is not None:
-            return (self.decode if step.most <= self._cap else self.prefill).apply(**call)
+            return _apply(self.decode if step.most <= self._cap else self.prefill, call, adapters)
         # Micro-batches hand over to each other in every call, so both must make as many.
         chunks = cdiv(step.most_of_any_micro_batch, self._cap)
-        return self.decode.apply(**call) if chunks <= 1 else self._apply_in_chunks(chunks, call)
+        return _apply(self.decode, call, adapters) if chunks <= 1 else self._in_chunks(chunks, call, adapters)
 
-    def _apply_in_chunks(self, chunks: int, call: dict[str, Any]) -> torch.Tensor:
+    def _in_chunks(self, chunks: int, call: dict[str, Any], adapters: torch.Tensor | None) -> torch.Tensor:
         outputs = []
         for start in range(0, chunks * self._cap, self._cap):
-            chunk = {**call, **{name: call[name][start : start + self._cap] for name in PER_TOKEN}}
+            tokens = slice(start, start + self._cap)
+            chunk = {**call, **{name: call[name][tokens] for name in PER_TOKEN}}
             if start:  # The shared experts run once, on the whole batch.
                 chunk.update(shared_experts=None, shared_experts_input=None)
-            outputs.append(self.decode.apply(**chunk))
+            outputs.append(_apply(self.decode, chunk, None if adapters is None else adapters[tokens]))
         return torch.cat(outputs)
 
     def _reserve_decode_workspace(self, call: dict[str, Any]) -> None:
@@ -107,3 +110,8 @@ class Layer:
         )
         dtype = experts.workspace_dtype(moe.in_dtype)
         manager.get_simultaneous((max(first, output, key=math.prod), dtype), (second, dtype))
+
+
+def _apply(kernel: Any, call: dict[str, Any], adapters: torch.Tensor | None) -> Any:
+    kernel.prepare_finalize.adapters = adapters
+    return kernel.apply(**call)

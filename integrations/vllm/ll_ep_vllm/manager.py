@@ -17,6 +17,7 @@ from vllm.logger import init_logger
 
 from ll_ep import Buffer
 
+from . import metrics
 from .options import Options
 
 logger = init_logger("vllm.ll_ep")
@@ -35,6 +36,7 @@ class LlEpAll2AllManager(All2AllManagerBase):
         self._timeout_s = Options.current().timeout_for(parallel_config)
         self._buffers: list[Buffer] = []
         self._normal_buffers: list[Buffer] = []
+        self._metrics = metrics.open_writer()
         self._known_masks: torch.Tensor | int = 0  # Those that vLLM set are no new fault.
 
     def buffer_for(self, moe: Any, cap: int) -> Buffer:
@@ -45,12 +47,12 @@ class LlEpAll2AllManager(All2AllManagerBase):
             moe.hidden_dim,
             self.world_size,
             moe.num_experts,
-            num_topk=moe.experts_per_token,
+            num_topk=moe.experts_per_token * (2 if moe.is_lora_enabled else 1),  # See adapters.py.
             enable_shrink=shrinks,
         )
         if not self._buffers or self._buffers[-1].num_rdma_bytes < nbytes:
             self._buffers.append(
-                self._create("decode", 0, nbytes, low_latency_mode=True, enable_shrink=shrinks)
+                self._create("decode", moe, 0, nbytes, low_latency_mode=True, enable_shrink=shrinks)
             )
         return self._buffers[-1]
 
@@ -60,7 +62,7 @@ class LlEpAll2AllManager(All2AllManagerBase):
         same_node = config.get_nvl_buffer_size_hint(*sizes)
         if not self._normal_buffers or self._normal_buffers[-1].num_nvl_bytes < same_node:
             remote = config.get_rdma_buffer_size_hint(*sizes, ranks_per_node=self._ranks_per_node())
-            self._normal_buffers.append(self._create("prefill", same_node, remote))
+            self._normal_buffers.append(self._create("prefill", moe, same_node, remote))
         return self._normal_buffers[-1]
 
     def _ranks_per_node(self) -> int:
@@ -69,7 +71,9 @@ class LlEpAll2AllManager(All2AllManagerBase):
         dist.all_gather_object(hosts, socket.gethostname(), self.cpu_group)
         return math.gcd(*(len(list(run)) for _, run in groupby(hosts)))
 
-    def _create(self, purpose: str, same_node_bytes: int, remote_bytes: int, **options: Any) -> Buffer:
+    def _create(
+        self, purpose: str, moe: Any, same_node_bytes: int, remote_bytes: int, **options: Any
+    ) -> Buffer:
         buffer = Buffer(
             self.cpu_group,
             same_node_bytes,
@@ -87,6 +91,8 @@ class LlEpAll2AllManager(All2AllManagerBase):
             purpose,
         )
         self._open.append(buffer)
+        if self._metrics:
+            self._metrics.add(purpose, buffer, moe.num_experts)
         return buffer
 
     @classmethod
@@ -125,6 +131,8 @@ class LlEpAll2AllManager(All2AllManagerBase):
         return 0  # None are held between a send and its hook, so none need be kept from the GEMMs.
 
     def destroy(self) -> None:
+        if self._metrics:
+            self._metrics.close()
         for buffers in (self._buffers, self._normal_buffers):
             while buffers:
                 buffer = buffers.pop()

@@ -63,6 +63,7 @@ def _take_over_worker() -> None:
     seams.require()
     from vllm.config import get_current_vllm_config
 
+    from .adapters import allow_adapters
     from .faults import FaultWatch
     from .layer import assemble_layer
     from .layouts import order_fp8_kernels
@@ -78,6 +79,7 @@ def _take_over_worker() -> None:
     seams.wrap(seams.FP8_KERNELS, order_fp8_kernels)
     seams.wrap_everywhere(seams.MAKER, make_prepare_finalize)
     seams.wrap(seams.KERNEL, assemble_layer)
+    seams.wrap(seams.LORA_CHECK, allow_adapters)
     end_step = FaultWatch(get_current_vllm_config().parallel_config).end_step
     for seam in (*seams.OUTPUTS, seams.IDLE_STEP):
         seams.wrap(seam, end_step)

@@ -21,6 +21,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id, dbo_enabled, dbo_may
 from ll_ep import Buffer
 
 from .activations import Activations, Rows, is_block_fp8, values_and_scales
+from .adapters import with_adapters, without_adapters
 from .options import LAYOUT, Options, refuse
 from .step import Step, largest_step
 
@@ -41,6 +42,7 @@ class Batch(NamedTuple):
     experts: int
     activations: Activations
     step: Step
+    adapters: torch.Tensor | None
 
 
 class Dispatched(NamedTuple):
@@ -78,6 +80,7 @@ class LlEpPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):
         self.manager, self.buffer, self.moe, self.cap = manager, buffer, moe, cap
         self.experts: Any = None
         self.has_shared_experts = False  # vLLM runs them between a combine and its hook.
+        self.adapters: torch.Tensor | None = None  # Of the next call's tokens, with LoRA.
         self._handles: dict[int, Any] = {}  # By micro-batch.
 
     @functools.cached_property
@@ -124,7 +127,7 @@ class LlEpPrepareAndFinalize(modular_kernel.FusedMoEPrepareAndFinalizeModular):
             a1 = a1 * topk_weights.to(a1.dtype)
         activations = Activations(quant_config, defer_input_quant)
         step = Step.of(self.moe, self.buffer.group_size, len(a1))
-        batch = Batch(a1, topk_ids, topk_weights.float(), num_experts, activations, step)
+        batch = Batch(a1, topk_ids, topk_weights.float(), num_experts, activations, step, self.adapters)
         handle, hook, receiver = self.dispatch(batch)
         self._handles[dbo_current_ubatch_id()] = handle
         return hook, receiver
@@ -228,6 +231,8 @@ class RowPerToken(LlEpPrepareAndFinalize):
     def _for_experts(
         self, batch: Batch, received: Rows, ids: torch.Tensor, weights: torch.Tensor
     ) -> Prepared:
+        if batch.adapters is not None:
+            ids, weights = without_adapters(self.experts, ids, weights)
         return *batch.activations.for_experts(received, ids, self._absent_id(batch)), None, ids, weights
 
 
@@ -238,8 +243,7 @@ class LlEpTokenMajor(RowPerToken):
         as_fp8 = batch.activations.are_block_fp8 and batch.x.dtype == torch.bfloat16
         received, ids, weights, handle, hook = self.buffer.dispatch_tokens(
             batch.x if as_fp8 else batch.activations.to_send(batch.x),
-            batch.ids,
-            batch.weights,
+            *with_adapters(batch.ids, batch.weights, batch.adapters),
             self._call_cap(batch.step),
             batch.experts,
             return_recv_hook=dbo_enabled(),
@@ -261,15 +265,17 @@ class LlEpNormal(RowPerToken):
     """Steps above the decode cap, which stream through normal mode's rings."""
 
     def dispatch(self, batch: Batch) -> Dispatched:
-        x, ids, weights, experts, activations, step = batch
-        sent = activations.to_send(x)
+        x, ids, weights, experts, activations, step, adapters = batch
+        sent, choices = activations.to_send(x), with_adapters(ids, weights, adapters)
+        # vLLM's LoRA takes as many rows as this rank's tokens to be those tokens.
+        rows = step.total + (adapters is not None and step.total == len(x))
 
         def call() -> tuple[Any, ...]:
             per_rank, per_node, per_expert, in_rank, _ = self.buffer.get_dispatch_layout(ids, experts)
             # With room for every token of the step, the host need not wait for a count. So a graph can hold
             # the call, and no routing takes more memory than vLLM's profile run did.
             layout = (per_rank, per_node, in_rank, per_expert)
-            return self.buffer.dispatch(sent, None, *layout, ids, weights, num_worst_tokens=step.total)
+            return self.buffer.dispatch(sent, None, *layout, *choices, num_worst_tokens=rows)
 
         (received, local_ids, received_weights, _, handle, _), hook = self._beside_compute(call)
 

@@ -35,12 +35,14 @@ MAKER = f"{_MOE}.all2all_utils:maybe_make_prepare_finalize"
 KERNEL = f"{_MOE}.modular_kernel:FusedMoEKernel.__init__"
 OUTPUTS = (f"{_OUTPUTS}:AsyncOutput.get_output", f"{_OUTPUTS}:AsyncPoolingOutput.get_output")
 ENGINE_DEAD = "vllm.v1.engine.exceptions:EngineDeadError.__init__"
+LORA_CHECK = "vllm.lora.layers.fused_moe:FusedMoEWithLoRA._ep_check"
+REGISTRY = "vllm.v1.metrics.prometheus:get_prometheus_registry"
 IDLE_STEP = "vllm.v1.worker.gpu_worker:Worker.execute_dummy_batch"
 
 OF_THE_FLAG = (ADD_ARGUMENTS, READ_ARGUMENTS, CREATE_CONFIG)
-OF_A_LAYER = (USES_DEEPEP, LAYOUT, FP8_KERNELS, MAKER, KERNEL)
+OF_A_LAYER = (USES_DEEPEP, LAYOUT, FP8_KERNELS, MAKER, KERNEL, LORA_CHECK)
 OF_FAULTS = (*OUTPUTS, IDLE_STEP, ENGINE_DEAD)
-ALL = (*OF_THE_FLAG, SMALL_STEPS, COMMUNICATOR, *MANAGERS, *OF_A_LAYER, *OF_FAULTS)
+ALL = (*OF_THE_FLAG, SMALL_STEPS, COMMUNICATOR, *MANAGERS, *OF_A_LAYER, *OF_FAULTS, REGISTRY)
 MISSING = (ImportError, AttributeError)
 
 
