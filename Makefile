@@ -18,9 +18,9 @@ test-gpu: $(INSTALLED)
 	$(PYTHON) -c 'import torch; torch.cuda.init()'
 	$(PYTHON) -m pytest -m gpu --ignore tests/engines $(ARGS)
 
-# Both plugins, with every supported vLLM, in an environment of their own.
+# Both plugins, with every supported version of each engine, in an environment of their own.
 test-engines:
-	VLLM_VERSIONS="0.34.0 0.35.0 0.36.0" .ci/engines $(ARGS)
+	VLLM_VERSIONS="0.34.0 0.35.0 0.36.0" SGLANG_VERSIONS="0.5.22 0.5.23 1.0.1" .ci/engines $(ARGS)
 
 # For an environment that has vLLM or SGLang, and ll_ep with its kernels: pass its PYTHON.
 test-engines-gpu:

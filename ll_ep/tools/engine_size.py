@@ -29,9 +29,7 @@ def engine_sizes(
     sizes = (model.hidden, ranks, model.experts)
     if engine == "vllm":
         cap = align(cap, MASKED_GEMM_ROWS // math.gcd(MASKED_GEMM_ROWS, ranks))
-        hint = Buffer.get_low_latency_rdma_size_hint(cap, *sizes, num_topk=model.topk, enable_shrink=shrink)
-    else:  # One buffer serves both modes, and so has one num_rdma_bytes.
-        hint = remote = max(remote, Buffer.get_low_latency_rdma_size_hint(cap, *sizes))
+    hint = Buffer.get_low_latency_rdma_size_hint(cap, *sizes, num_topk=model.topk, enable_shrink=shrink)
     spans_nodes = ranks > ranks_per_node
     decode = BufferLayout.within(hint, ranks).for_kernels(shrink, spans_nodes).nbytes
     # With fault tolerance, prefill goes in chunks.

@@ -1,5 +1,7 @@
 """The plugin in the real SGLang. Selecting it changes a process for good, so no body runs in pytest's own."""
 
+import inspect
+import logging
 import multiprocessing
 import os
 import sys
@@ -13,7 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ..harness.metrics import samples_of
 from ..harness.ranks import join_world
+from .models import MODELS
 
 if find_spec("sglang") is None:  # Importing it here would change the process for the other tests.
     pytest.skip("needs SGLang: run .ci/engines", allow_module_level=True)
@@ -22,7 +26,9 @@ FLAG = "--ep-backend ll_ep"
 LOW_LATENCY = "--deepep-mode low_latency"
 EIGHT_SMS = '{"normal_dispatch":{"num_sms":8},"normal_combine":{"num_sms":8}}'
 CAP = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 DEEPEP = "sglang.srt.layers.moe.token_dispatcher.deepep"
+SENDS = ("send_kv", "_send_kv", "send_kv_chunk", "_send_kv_chunk")
 RANKS, EXPERTS, TOPK, HIDDEN = 2, 8, 2, 256
 
 
@@ -75,6 +81,28 @@ def resolve(command, environment=()):
     return start(command).resolved_dict()
 
 
+def outcome(command, environment=()):
+    """The resolved options, the plugin's warnings, and its cap unless it is idle."""
+    with (
+        mock.patch.object(logging.getLogger("ll_ep"), "warning") as warn,
+        mock.patch("sglang.srt.arg_groups.mega_moe_hook.check_mega_moe_compat"),  # It asks for a GPU.
+    ):
+        resolved = resolve(command, environment)
+    cap = os.environ.get("LL_EP_SGLANG_CAP")
+    return resolved, [call.args[0] % call.args[1:] for call in warn.mock_calls], cap and int(cap)
+
+
+def save_model(folder, name, quantisation=None):
+    import transformers
+
+    family, architecture, fields = MODELS[name]
+    quantised = {"quantization_config": quantisation} if quantisation else {}
+    transformers.AutoConfig.for_model(
+        family, architectures=[architecture], dtype="bfloat16", **fields, **quantised
+    ).save_pretrained(folder)
+    return f"--model-path {folder} --random-seed 1"
+
+
 @pytest.mark.parametrize(
     ("options", "environment", "chunk", "requests"),
     [
@@ -113,36 +141,73 @@ def test_prefill_graphs_that_hold_low_latency_calls_fit_the_cap(launch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "cap"),
     [
-        ("--moe-a2a-backend mooncake", "--moe-a2a-backend mooncake: leave that out"),
-        ("--deepep-dispatcher-output-dtype int8", "bf16, fp8 or nvfp4"),
-        ("--elastic-ep-backend mooncake", "ranks are fixed"),
-        ("--use-ray", "no plugins in Ray"),
-        (f"{LOW_LATENCY} --chunked-prefill-size 257", "--chunked-prefill-size from 1 to 256"),
-        (
-            f"{LOW_LATENCY} --chunked-prefill-size 512 --attn-dp-size 2",
-            "--chunked-prefill-size from 1 to 256",
-        ),
-        (f"{LOW_LATENCY} --chunked-prefill-size -1", "not chunked"),
-        ("--max-running-requests 257", "--max-running-requests 256 or fewer"),
+        ("--max-running-requests 256", 128),
+        ("--max-running-requests 257", 256),
+        ("--max-running-requests 4096 --attn-dp-size 2", 2048),
+        (f"{LOW_LATENCY} --chunked-prefill-size 600", 384),
+        (f"{LOW_LATENCY} --chunked-prefill-size 512 --attn-dp-size 2", 256),
+        ("--speculative-algorithm NGRAM --speculative-num-draft-tokens 8 --max-running-requests 64", 256),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_remedy(launch, options, message):
+def test_the_cap_follows_the_server_s_limits(launch, options, cap):
+    assert launch(outcome, f"{FLAG} {options}")[1:] == ([], cap)
+
+
+@pytest.mark.parametrize(
+    ("options", "environment", "message"),
+    [
+        (f"{LOW_LATENCY} --chunked-prefill-size -1", {}, "not chunked"),
+        ("--max-running-requests 200000", {}, "as 65536 fit"),
+        ("", {CAP: "2048"}, "from 1 to 1024"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_remedy(launch, options, environment, message):
     with pytest.raises(ValueError, match=f"--ep-backend ll_ep cannot serve .*{message}"):
-        launch(resolve, f"{FLAG} {options}")
+        launch(resolve, f"{FLAG} {options}", environment)
 
 
-def test_draft_tokens_count_towards_the_cap(launch):
-    drafts = "--speculative-algorithm NGRAM --speculative-num-draft-tokens 8"
-    with pytest.raises(ValueError, match="--max-running-requests 32 or fewer"):
-        launch(resolve, f"{FLAG} {drafts}")
-    assert launch(resolve, f"{FLAG} {drafts} --max-running-requests 32")["deepep_mode"] == "auto"
+RECIPE = "--tp-size 8 --attn-dp-size 8 --moe-a2a-backend"
 
 
-def test_a_cap_that_sglang_rejects_is_refused(launch):
-    with pytest.raises(ValueError, match="from 1 to 1024"):
-        launch(resolve, FLAG, {CAP: "2048"})
+@pytest.mark.parametrize(
+    ("name", "quantisation", "options", "runner", "warning"),
+    [
+        ("DeepSeek-V3", BLOCK_FP8, f"{RECIPE} deepep", "auto", None),
+        ("DeepSeek-V3", BLOCK_FP8, f"{RECIPE} deepep --enable-two-batch-overlap --enable-eplb", "auto", None),
+        ("DeepSeek-V3", BLOCK_FP8, "--tp-size 8 --ep-size 8", "auto", None),
+        ("DeepSeek-V3", None, "--tp-size 8 --ep-size 8", "deep_gemm", None),
+        ("DeepSeek-V3", BLOCK_FP8, f"{RECIPE} deepep_v2", "auto", "--moe-a2a-backend deepep_v2"),
+        ("DeepSeek-V3", BLOCK_FP8, f"{RECIPE} megamoe", "auto", "This may be slower"),
+        ("Qwen3", BLOCK_FP8, f"{RECIPE} deepep --max-running-requests 2048", "auto", None),
+    ],
+)
+def test_published_commands_take_ll_ep(launch, tmp_path, name, quantisation, options, runner, warning):
+    resolved, warnings, cap = launch(outcome, f"{save_model(tmp_path, name, quantisation)} {options} {FLAG}")
+    assert (resolved["moe_a2a_backend"], resolved["moe_runner_backend"]) == ("deepep", runner)
+    assert cap == (256 if "2048" in options else 128)
+    assert [each.endswith(warning) for each in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "remedy"),
+    [
+        ("Qwen3", "--ep-size 2 --dtype float16", "pass --dtype bfloat16"),
+        ("gpt-oss", "--tp-size 4 --ep-size 4", "add --moe-a2a-backend deepep"),
+        ("Mixtral", "--ep-size 2", "add --moe-a2a-backend deepep"),
+        ("Qwen3", "--tp-size 1", "pass --tp-size 2 or more"),
+        ("Qwen3", "--moe-runner-backend triton", "pass --moe-runner-backend deep_gemm"),
+        ("Qwen3", "--quantization w8a8_int8", "pass --moe-runner-backend humming"),
+        ("Qwen3", "--ep-num-redundant-experts 1", "pass --ep-num-redundant-experts 2"),
+        ("Qwen3", "--use-ray", "leave out --use-ray"),
+    ],
+)
+def test_where_sglang_has_no_deepep_path_the_command_stays_as_it_is(launch, tmp_path, name, options, remedy):
+    command = f"{save_model(tmp_path, name)} {options}"
+    resolved, (warning,), cap = launch(outcome, f"{command} {FLAG}")
+    assert (resolved, cap) == (launch(resolve, command), None)
+    assert warning.startswith("ll_ep is idle") and warning.endswith(remedy)
 
 
 def resolve_unselected(command, environment):
@@ -170,7 +235,7 @@ def resolve_without_a_seam(command, environment):
 
 def test_without_a_seam_only_the_selection_fails(launch):
     for options, environment in [(FLAG, {}), ("", {"LL_EP_SGLANG": "1"})]:
-        with pytest.raises(SystemExit, match=r"supports SGLang 1\.0\.1.*get_deepep_buffer"):
+        with pytest.raises(SystemExit, match=r"supports SGLang .*1\.0\.1.*get_deepep_buffer"):
             launch(resolve_without_a_seam, options, environment)
     assert launch(resolve_without_a_seam, "", {})["moe_a2a_backend"] == "none"
 
@@ -198,14 +263,14 @@ def as_scheduler(server_args, rank, folder, body):
         dist.barrier()
 
 
-def new_dispatcher(dtype=torch.bfloat16):
+def new_dispatcher(dtype=torch.bfloat16, topk=TOPK):
     """With the arguments of SGLang's `create_moe_dispatcher`."""
     from sglang.srt.batch_overlap.two_batch_overlap import MaybeTboDeepEPDispatcher
     from sglang.srt.layers.moe.utils import get_deepep_mode
 
     return MaybeTboDeepEPDispatcher(
         group=dist.group.WORLD,
-        router_topk=TOPK,
+        router_topk=topk,
         permute_fusion=True,
         num_experts=EXPERTS,
         num_local_experts=EXPERTS // RANKS,
@@ -215,6 +280,14 @@ def new_dispatcher(dtype=torch.bfloat16):
         async_finish=True,
         return_recv_hook=True,
     )
+
+
+def create_buffers(dispatcher):
+    """As SGLang's first dispatch does, or from 1.0 on its `prebuild`."""
+    from ll_ep_sglang.buffer import buffers
+
+    dispatcher._inners[0]._low_latency_dispatcher._get_buffer()
+    return buffers
 
 
 class Layer:
@@ -259,16 +332,14 @@ class Layer:
 
 def round_trips(rank):
     dispatcher = new_dispatcher()
-    dispatcher.prebuild()
-    assert not dispatcher.prebuild_pending
-    for seed, tokens in enumerate([(5, 3), (0, 7), (128, 1)]):
+    for seed, tokens in enumerate([(5, 3), (0, 7), (1100, 1)]):
         layer = Layer(rank, tokens[rank], seed)
         layer.check(dispatcher.combine(combine_input=layer.run_experts(dispatcher.dispatch(**layer.inputs))))
     return layer.wire_type, import_module(DEEPEP).DeepEPBuffer._state().buffer.backend
 
 
 def test_spawned_schedulers_round_trip_a_layer(launch, tmp_path):
-    results = launch(on_schedulers, FLAG, round_trips, tmp_path, "spawn")
+    results = launch(on_schedulers, f"{FLAG} --max-running-requests 2200", round_trips, tmp_path, "spawn")
     assert results == [(torch.float8_e4m3fn, "torch")] * RANKS
 
 
@@ -333,7 +404,6 @@ def prefill_and_decode(rank):
     from sglang.srt.layers.moe.utils import get_deepep_mode
 
     dispatcher, formats = new_dispatcher(), []
-    dispatcher.prebuild()
     for seed, (is_prefill, tokens) in enumerate([(True, (700, 0)), (False, (5, 3))] * 2):
         set_prefill(is_prefill or get_deepep_mode().is_normal())
         layer = Layer(rank, tokens[rank], seed)
@@ -424,12 +494,55 @@ def test_other_formats_are_refused_as_the_model_loads(launch, tmp_path, options,
 
 
 def buffer_sizes(rank):
+    buffers = create_buffers(new_dispatcher())
+    # On a GPU, the cells for small calls double a buffer as small as this.
+    return {"decode": 2 * buffers.decode[0].num_rdma_bytes, "prefill": buffers.prefill[0].num_nvl_bytes}
+
+
+def load_draft_models(rank):
+    sizes = []
+    for topk in (TOPK, 1, EXPERTS):
+        buffers = create_buffers(new_dispatcher(topk=topk))
+        sizes.append((len(buffers.decode), len(buffers.prefill)))
+    return sizes
+
+
+def test_a_later_model_gets_a_new_buffer_only_if_it_needs_more(launch, tmp_path):
+    assert launch(on_schedulers, FLAG, load_draft_models, tmp_path, "fork")[0] == [(1, 1), (1, 1), (2, 1)]
+
+
+def count_a_prefill_and_a_decode(rank):
     from ll_ep_sglang import buffer
 
-    new_dispatcher().prebuild()
-    ours = buffer._engine_state().buffer
-    # On a GPU, the cells for small calls double a buffer as small as this.
-    return {"decode": 2 * ours.num_rdma_bytes, "prefill": ours.num_nvl_bytes}
+    dispatcher, counts = new_dispatcher(), {}
+    for name, tokens in {"prefill": 300, "decode": 5}.items():
+        set_prefill(name == "prefill")
+        layer = Layer(rank, tokens)
+        dispatcher.combine(combine_input=layer.run_experts(dispatcher.dispatch(**layer.inputs)))
+        counts[name] = int((layer.routing.topk_ids == 0).sum())
+    buffer._metrics().close()
+    return counts
+
+
+def scrape_after_steps(command, folder):
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+
+    since_1_0 = "sglang.srt.entrypoints.server_utils"
+    routes = import_module(since_1_0 if find_spec(since_1_0) else "sglang.srt.utils.common")
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
+    counts = on_schedulers(command, count_a_prefill_and_a_decode, folder, "fork")
+    routes.add_prometheus_middleware(app := FastAPI())
+    with TestClient(app) as client:
+        return counts, client.get("/metrics").text
+
+
+def test_the_schedulers_metrics_are_on_sglangs_own_page(launch, tmp_path):
+    options = f"{FLAG} --enable-metrics --deepep-dispatcher-output-dtype bf16"
+    counts, page = launch(scrape_after_steps, options, tmp_path)
+    for name in ("prefill", "decode"):
+        counted = samples_of(page)("expert_tokens_total", buffer=name, rank=0, layer=0, expert=0)
+        assert counted == sum(each[name] for each in counts) > 0
 
 
 def test_ll_ep_size_gives_what_the_plugin_asks_for(launch, tmp_path):
@@ -450,27 +563,27 @@ def lose_rank_1(rank):
     from ll_ep import PeerTimeout
 
     dispatcher = new_dispatcher()
-    dispatcher.prebuild()
+    create_buffers(dispatcher)
     if rank == 1:
         return None
-    streamer = SchedulerOutputStreamer(
-        send_to_detokenizer=None,
-        tree_cache=None,
-        server_args=get_server_args(),
-        is_generation=True,
-        spec_algorithm=SpeculativeAlgorithm.NONE,
-        skip_tokenizer_init=True,
-        enable_hicache_storage=lambda: False,
-    )
+    given = {
+        "server_args": get_server_args(),
+        "is_generation": True,
+        "spec_algorithm": SpeculativeAlgorithm.NONE,
+    }
+    fields = inspect.signature(SchedulerOutputStreamer).parameters.values()  # They differ by version.
+    needed = {field.name: mock.Mock(return_value=False) for field in fields if field.default is field.empty}
+    streamer = SchedulerOutputStreamer(**needed | given)
     streamer.stream_output([], return_logprob=False)
     with pytest.raises(PeerTimeout):
         dispatcher.dispatch(**Layer(rank, 3).inputs)
     # After a replayed graph, this is where it is first raised.
     with pytest.raises(PeerTimeout) as raised:
         streamer.stream_output([], return_logprob=False)
-    for send_to_decode_server in (Prefill.send_kv, Prefill._send_kv):
+    for send_to_decode_server in [getattr(Prefill, name) for name in vars(Prefill) if name in SENDS]:
         with pytest.raises(PeerTimeout):
             send_to_decode_server(None, None, 1)
+    assert sum(name in vars(Prefill) for name in SENDS) == 2
     return list(raised.value.ranks)
 
 
@@ -480,7 +593,7 @@ def end_a_forward_pass(rank):
     from sglang.srt.runtime_context import get_parallel
 
     assert get_parallel().pp_size == 1
-    buffer._engine_state().buffer, waits = mock.Mock(device=torch.device("cuda")), []
+    buffer.buffers.decode, waits = [mock.Mock(device=torch.device("cuda"))], []
     for stages in (1, 2):
         stream = mock.Mock()
         with (
@@ -489,7 +602,7 @@ def end_a_forward_pass(rank):
         ):
             buffer.end_forward()
         waits.append(stream().synchronize.called)
-    return [*waits, buffer._engine_state().buffer.check.call_count]
+    return [*waits, buffer.buffers.decode[0].check.call_count]
 
 
 def test_only_a_pipeline_stage_waits_before_it_looks_for_a_fault(launch, tmp_path):

@@ -1,105 +1,140 @@
-"""The buffer that SGLang's DeepEP dispatcher gets."""
+"""The buffers that SGLang's DeepEP dispatchers share: one for decode, and one for prefill."""
 
 from __future__ import annotations
 
+import functools
 import logging
-from typing import Any
+import os
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPBuffer, DeepEPConfig
+from sglang.srt.layers.moe.token_dispatcher import deepep
 from sglang.srt.runtime_context import get_device, get_parallel
 
 from ll_ep import Buffer
 
+from .limits import chosen_cap
+
 logger = logging.getLogger("ll_ep")
 
-# One per process. SGLang keeps its buffer there, and reads it back itself.
-_engine_state = DeepEPBuffer._state
+METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # SGLang sets it under --enable-metrics.
+
+
+class LayerShape(NamedTuple):
+    hidden: int
+    experts: int
+    topk: int
+
+
+@dataclass
+class Buffers:
+    """A draft model may need larger ones than the target did, whose graphs keep theirs."""
+
+    shapes: set[LayerShape] = field(default_factory=set)
+    are_sized: bool = False
+    decode: list[Buffer] = field(default_factory=list)
+    prefill: list[Buffer] = field(default_factory=list)
+
+
+buffers = Buffers()
+
+
+def note_layer(dispatcher: Any, *_arguments: object, **_keywords: object) -> None:
+    """Follows the creation of each layer's dispatcher."""
+    dispatcher.num_max_dispatch_tokens_per_rank = chosen_cap()
+    buffers.shapes.add(LayerShape(dispatcher.hidden_size, dispatcher.num_experts, dispatcher.router_topk))
+    buffers.are_sized = False
 
 
 def shared_buffer(
-    group: dist.ProcessGroup,
+    group: Any,
     hidden_size: int,
     param_bytes: int,
     deepep_mode: Any,
     num_max_dispatch_tokens_per_rank: int,
     num_experts: int,
-) -> Any:
-    """The buffer of all layers, which the first call creates. It takes `get_deepep_buffer`'s arguments."""
-    state = _engine_state()
-    if state.buffer is None:
-        cap = num_max_dispatch_tokens_per_rank
-        has_normal, has_low_latency = deepep_mode.enable_normal(), deepep_mode.enable_low_latency()
-        same_node, remote = _normal_sizes(group, hidden_size * param_bytes) if has_normal else (0, 0)
-        if has_low_latency:
-            remote = max(
-                remote, Buffer.get_low_latency_rdma_size_hint(cap, hidden_size, group.size(), num_experts)
-            )
-        # Sooner than SGLang's watchdog, which would end the server without naming the silent rank.
-        timeout_s = get_device().watchdog_timeout / 2
-        has_fabric = torch.cuda.is_available() and DeepEPBuffer.mnnvl_fabric_supported()
-        state.buffer = Buffer(
-            group, same_node, remote, has_low_latency, allow_mnnvl=has_fabric, timeout_s=timeout_s
-        )
-        if has_normal:
-            # Normal mode's first call allocates. That must precede SGLang's count of the free memory.
-            no_ids = torch.empty(0, 1, dtype=torch.int64, device=state.buffer.device)
-            state.buffer.get_dispatch_layout(no_ids, num_experts)
+) -> Buffer:
+    """In place of `get_deepep_buffer`. It creates what is missing, and returns the one for prefill if any."""
+    if not buffers.are_sized:
+        if deepep_mode.enable_low_latency():
+            _size_for_decode(group, num_experts)
+        if deepep_mode.enable_normal():
+            _size_for_prefill(group, num_experts)
+        buffers.are_sized = True
+        state = deepep.DeepEPBuffer._state()  # SGLang reads these back itself.
+        state.buffer = (buffers.prefill or buffers.decode)[-1]
         state.hidden_size, state.num_experts = hidden_size, num_experts
-        state.num_max_dispatch_tokens_per_rank = cap
-        logger.info(
-            "ll_ep carries the expert traffic of %d ranks on its %s backend, in %s mode",
-            group.size(),
-            state.buffer.backend,
-            deepep_mode.value,
-        )
-    return state.buffer
+        state.num_max_dispatch_tokens_per_rank = num_max_dispatch_tokens_per_rank
+    return (buffers.prefill or buffers.decode)[-1]
 
 
-def _normal_sizes(group: dist.ProcessGroup, row_bytes: int) -> tuple[int, int]:
-    chosen, ranks = DeepEPConfig.get_instance(), group.size()
-    chosen.resolve_topology(group)
+def _size_for_decode(group: Any, experts: int) -> None:
+    hint = Buffer.get_low_latency_rdma_size_hint
+    nbytes = max(
+        hint(chosen_cap(), each.hidden, group.size(), each.experts, num_topk=each.topk)
+        for each in buffers.shapes
+    )
+    if not buffers.decode or buffers.decode[-1].num_rdma_bytes < nbytes:
+        buffers.decode.append(_create("decode", group, experts, 0, nbytes))
+
+
+def _size_for_prefill(group: Any, experts: int) -> None:
+    chosen, ranks = deepep.DeepEPConfig.get_instance(), group.size()
+    if hasattr(chosen, "resolve_topology"):  # From SGLang 1.0 on.
+        chosen.resolve_topology(group)
     configs = (
         chosen.normal_dispatch_config or Buffer.get_dispatch_config(ranks),
         chosen.normal_combine_config or Buffer.get_combine_config(ranks),
     )
+    row_bytes = torch.bfloat16.itemsize * max(each.hidden for each in buffers.shapes)
     node = get_parallel().launch_world_size // get_parallel().nnodes
-    return (
-        max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs),
-        max(config.get_rdma_buffer_size_hint(row_bytes, ranks, ranks_per_node=node) for config in configs),
+    same_node = max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs)
+    remote = max(
+        config.get_rdma_buffer_size_hint(row_bytes, ranks, ranks_per_node=node) for config in configs
     )
+    if not buffers.prefill or buffers.prefill[-1].num_nvl_bytes < same_node:
+        buffers.prefill.append(_create("prefill", group, experts, same_node, remote))
 
 
-def check_formats(dispatcher: Any) -> None:
-    """Refuse a layer whose activations ll_ep cannot carry. They are known only as the model loads."""
-    wire_format, quantisation = dispatcher.deepep_output_dtype.value, dispatcher.quant_config or {}
-    if wire_format == "nvfp4" and quantisation.get("nvfp4_per_token_activation"):
-        wire_format = "nvfp4 with a scale per token"
-    if wire_format not in ("bf16", "fp8", "nvfp4"):
-        raise ValueError(
-            "--ep-backend ll_ep dispatches bf16, fp8 or nvfp4 with one global scale, but this model "
-            f"dispatches {wire_format}: serve another checkpoint, or leave out --ep-backend"
-        )
-    if wire_format != "nvfp4" and quantisation.get("input_global_scale") is not None:
-        raise ValueError(
-            f"this model's experts take nvfp4, not {wire_format}: "
-            "leave out --deepep-dispatcher-output-dtype, or unset SGLANG_MOE_NVFP4_DISPATCH"
-        )
-    if dispatcher.params_dtype == torch.float16:
-        raise ValueError("--ep-backend ll_ep takes BF16 activations, not FP16: pass --dtype bfloat16")
+def _create(purpose: str, group: Any, experts: int, same_node_bytes: int, remote_bytes: int) -> Buffer:
+    buffer = Buffer(
+        group,
+        same_node_bytes,
+        remote_bytes,
+        low_latency_mode=purpose == "decode",
+        allow_mnnvl=torch.cuda.is_available() and deepep._is_mnnvl_fabric_supported(),
+        # Sooner than SGLang's watchdog, which would end the server without naming the silent rank.
+        timeout_s=get_device().watchdog_timeout / 2,
+    )
+    logger.info(
+        "ll_ep carries the expert traffic: %s backend, %d MiB for %s",
+        buffer.backend,
+        buffer.nbytes >> 20,
+        purpose,
+    )
+    if METRICS_FOLDER in os.environ:
+        _metrics().add(purpose, buffer, experts)
+    return buffer
+
+
+@functools.cache
+def _metrics() -> Any:
+    # Imported late, since prometheus-client looks for that folder as it loads, and the launcher has none yet.
+    from ll_ep.statistics.multiprocess import MetricsWriter
+
+    return MetricsWriter(os.environ[METRICS_FOLDER])
 
 
 def raise_faults(*_arguments: object, **_keywords: object) -> None:
     """Raise what the device has reported so far, such as a `PeerTimeout`."""
-    if (buffer := _engine_state().buffer) is not None:
+    for buffer in (*buffers.decode, *buffers.prefill):
         buffer.check(wait=False)
 
 
 def end_forward(*_arguments: object, **_keywords: object) -> None:
     """A pipeline stage hands its results to another process, which cannot see its faults. So it waits."""
-    buffer = _engine_state().buffer
-    is_on_gpu = buffer is not None and buffer.device.type == "cuda"
+    is_on_gpu = any(buffer.device.type == "cuda" for buffer in buffers.decode or buffers.prefill)
     if is_on_gpu and get_parallel().pp_size > 1 and not torch.cuda.is_current_stream_capturing():
         torch.cuda.current_stream().synchronize()
     raise_faults()

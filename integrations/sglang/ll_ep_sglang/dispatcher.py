@@ -11,6 +11,8 @@ from sglang.srt.layers.moe.token_dispatcher import deepep
 
 from ll_ep import Buffer
 
+from .buffer import buffers
+
 
 class Calls:
     """Stands for the buffer in one layer's dispatcher."""
@@ -43,7 +45,25 @@ class LowLatencyDispatcher(deepep._DeepEPDispatcherImplLowLatency):
             self._weights = None
 
     def _get_buffer(self) -> Calls:
-        return Calls(super()._get_buffer(), self.wants_hook, self._weights)
+        super()._get_buffer()
+        return Calls(buffers.decode[-1], self.wants_hook, self._weights)
+
+
+def check_formats(dispatcher: Any) -> None:
+    """Refuse a layer whose activations ll_ep cannot carry. They are known only as the model loads."""
+    wire_format, quantisation = dispatcher.deepep_output_dtype.value, dispatcher.quant_config or {}
+    if wire_format == "nvfp4" and quantisation.get("nvfp4_per_token_activation"):
+        raise ValueError(
+            "--ep-backend ll_ep dispatches nvfp4 with one global scale, but this model dispatches nvfp4 with "
+            "a scale per token: serve another checkpoint, or leave out --ep-backend"
+        )
+    if wire_format != "nvfp4" and quantisation.get("input_global_scale") is not None:
+        raise ValueError(
+            f"this model's experts take nvfp4, not {wire_format}: "
+            "leave out --deepep-dispatcher-output-dtype, or unset SGLANG_MOE_NVFP4_DISPATCH"
+        )
+    if dispatcher.params_dtype == torch.float16:
+        raise ValueError("SGLang's DeepEP path takes BF16 activations, not FP16: pass --dtype bfloat16")
 
 
 def dispatch(sglangs_own: Any, dispatcher: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -11,10 +11,11 @@ from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
-SUPPORTED_VERSIONS = "1.0.1"
+SUPPORTED_VERSIONS = "0.5.22, 0.5.23 and 1.0.1"
 FLAG = "--ep-backend"
 # SGLang's arguments are a closed record, so its subprocesses learn of the choice from the environment.
 SELECTED = "LL_EP_SGLANG"
+CHOSEN_CAP = "LL_EP_SGLANG_CAP"  # It is set unless ll_ep is idle.
 
 DEEPEP = "sglang.srt.layers.moe.token_dispatcher.deepep"
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
@@ -60,18 +61,21 @@ def _supported_engine() -> Iterator[None]:
 def _select() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-    from . import options
+    from . import limits, selection
 
-    def finish_options(server_args: Any, step: options.Step) -> None:
-        options.check_final_options(server_args, step)
-        _swap_buffer()  # So that a missing seam stops the launcher, before it starts any scheduler.
+    def finish_options(server_args: Any, step: limits.Step) -> None:
+        selection.confirm(server_args, step)
+        if limits.is_active():
+            _swap_buffer()  # So that a missing seam stops the launcher, before it starts any scheduler.
 
     def configure_process(*_arguments: object, role: str | None = None, **_keywords: object) -> None:
-        if role == "scheduler":  # Others, such as the detokenizer, must not import the GPU's code.
+        # Others, such as the detokenizer, must not import the GPU's code.
+        if role == "scheduler" and limits.is_active():
             _swap_buffer()
 
-    register_resolution_hook("validate_removed_options")(options.present_as_deepep)
-    register_resolution_hook("handle_gpu_memory_settings")(options.default_to_batches_that_fit)
+    # The first step at which the model's configuration can be read.
+    register_resolution_hook("handle_pd_disaggregation")(selection.present_as_deepep)
+    register_resolution_hook("handle_gpu_memory_settings")(limits.default_to_batches_that_fit)
     register_resolution_hook("validate_deepep_v2_dispatch_token_budget")(finish_options)
     _precede(resolve_name("sglang.srt.runtime_context"), "_configure_context", configure_process)
     os.environ[SELECTED] = "1"
@@ -88,7 +92,8 @@ def _swap_buffer() -> None:
     deepep.Buffer, deepep.Config = Buffer, Config  # It has no such names where DeepEP is not installed.
     _replace(deepep, "use_deepep", True)
     _replace(deepep.DeepEPBuffer, "get_deepep_buffer", staticmethod(buffer.shared_buffer))
-    _follow(deepep._DeepEPDispatcherImplBase, "_validate_and_adjust_dtype", buffer.check_formats)
+    _follow(deepep._DeepEPDispatcherImplBase, "__init__", buffer.note_layer)
+    _follow(deepep._DeepEPDispatcherImplBase, "_validate_and_adjust_dtype", dispatcher.check_formats)
     _replace(deepep, "_DeepEPDispatcherImplLowLatency", dispatcher.LowLatencyDispatcher)
     for name, step in (("dispatch", dispatcher.dispatch), ("combine", dispatcher.combine)):
         _surround(deepep.DeepEPDispatcher, name, step)
@@ -96,8 +101,10 @@ def _swap_buffer() -> None:
     # A replayed graph calls nothing that could raise. All but the first check come once a step's
     # results are on the host, so that a failed step's tokens reach neither a client nor a decode server.
     _follow(resolve_name(RUNNER), "forward", buffer.end_forward)
-    _precede(resolve_name(PREFILL), "send_kv", buffer.raise_faults)
-    _precede(resolve_name(PREFILL), "_send_kv", buffer.raise_faults)  # A pipeline's early sends.
+    prefill = resolve_name(PREFILL)
+    send = "send_kv" if hasattr(prefill, "send_kv") else "send_kv_chunk"  # Its name before SGLang 1.0.
+    _precede(prefill, send, buffer.raise_faults)
+    _precede(prefill, f"_{send}", buffer.raise_faults)  # A pipeline's early sends.
     _precede(resolve_name(STREAMER), "_stream_output_generation", buffer.raise_faults)
     _precede(resolve_name(STREAMER), "_stream_output_embedding", buffer.raise_faults)
 

@@ -18,7 +18,10 @@ KERNEL_MODULES = [
     f"ll_ep.native.{name}" for name in ("_kernels", "_comm", "_normal_kernels", "_permute_kernels")
 ]
 # An engine's supported versions, and the variable that can keep it from loading a plugin.
-ENGINES = {"vllm": (("0.34", "0.35", "0.36"), "VLLM_PLUGINS"), "sglang": (("1.0.1",), "SGLANG_PLUGINS")}
+ENGINES = {
+    "vllm": (("0.34", "0.35", "0.36"), "VLLM_PLUGINS"),
+    "sglang": (("0.5.22", "0.5.23", "1.0.1"), "SGLANG_PLUGINS"),
+}
 
 
 def version_of(package: str) -> str | None:
