@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,6 +25,8 @@ class EventOverlap:
     _recorded: tuple[torch.cuda.Stream, int] | None = None  # The stream and moment of an EventHandle.
     event: torch.cuda.Event | None = None
     extra_tensors: tuple[torch.Tensor, ...] | None = None
+    hook_after_wait: Callable[[], Any] | None = None
+    _releases = False
 
     def __init__(
         self,
@@ -37,16 +39,31 @@ class EventOverlap:
         self.event = event
         self.extra_tensors = extra_tensors
 
-    def current_stream_wait(self) -> None:
-        """Make the current stream wait for the call. The host does not wait."""
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Make the current stream wait for the call. The host does not wait. Returns the hook's result."""
         if self.event is not None:
             torch.cuda.current_stream(self.event.device).wait_event(self.event)
+        if release_handle:
+            self.event = self.extra_tensors = None
+        hook, self.hook_after_wait = self.hook_after_wait, None
+        return hook() if hook else None
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
+        """The next wait calls it."""
+        if self.hook_after_wait is not None:
+            raise RuntimeError("this event has a hook already: wait for it first")
+        self.hook_after_wait = hook_after_wait
+
+    def __call__(self, release_handle: bool = False) -> EventOverlap:
+        """For the wait at the end of a `with` block."""
+        self._releases = release_handle
+        return self
 
     def __enter__(self) -> EventOverlap:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.current_stream_wait()
+        self.current_stream_wait(self._releases)
 
 
 # As EventOverlap(), which every call returns, in a third of the time.

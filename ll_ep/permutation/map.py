@@ -12,7 +12,7 @@ from ..comm.streams import is_capturing_on
 from ..common import checks
 from ..common.shape import MAX_EXPERTS, MAX_TOPK, within
 from ..common.torch_internals import never_traced
-from .base import Permuter, RowMap
+from .base import LOST_ROW, Permuter, RowMap
 from .plain import TorchPermuter
 
 MAX_TOKENS = 2**24
@@ -34,7 +34,7 @@ class Permutation(RowMap):
     def __init__(
         self,
         topk_idx: torch.Tensor,
-        num_experts: int,
+        num_experts: int | range,
         *,
         alignment: int = 1,
         num_rows: int | None = None,
@@ -44,6 +44,7 @@ class Permutation(RowMap):
         """
         Args:
             topk_idx: [tokens, top-k] ids from 0 to `num_experts` - 1, or -1 for none.
+            num_experts: Or `Buffer.local_experts(...)`, to take global ids and skip other ranks' experts.
             alignment: Each expert's rows are padded to a multiple of this.
             num_rows: Fixes the size, so that the host does not wait. By default, what these ids need.
             num_sms: The most SMs that the scan occupies. By default, all.
@@ -54,6 +55,8 @@ class Permutation(RowMap):
             raise ValueError(
                 f"topk_idx has shape {list(topk_idx.shape)}, but must be [tokens, top-k]: reshape it"
             )
+        if isinstance(num_experts, range):
+            topk_idx, num_experts = _local_ids(topk_idx, num_experts), len(num_experts)
         self.device = topk_idx.device
         self.num_tokens = within("the number of tokens", len(topk_idx), 0, MAX_TOKENS, "permute in chunks")
         self.topk = within("top-k", topk_idx.shape[1], 1, MAX_TOPK, "choose that many experts for a token")
@@ -93,6 +96,13 @@ class Permutation(RowMap):
         self._report = torch.tensor([0, -1, 0], device="cpu")
         return self
 
+    @classmethod
+    def _of_terms(cls, rows: torch.Tensor, is_lost: torch.Tensor, num_rows: int) -> Permutation:
+        """Only for `unpermute`, which then sums any `rows`, and gives NaN for the tokens that are lost."""
+        self = cls._filled(rows, rows.new_empty(1), rows.new_empty(2), 1, num_rows)
+        self._marked_rows = rows.masked_fill(is_lost, LOST_ROW)
+        return self
+
     @staticmethod
     def worst_rows(num_tokens: int, num_topk: int, num_experts: int, alignment: int = 1) -> int:
         """A `num_rows` that any ids of this shape fit in."""
@@ -122,6 +132,15 @@ class Permutation(RowMap):
         if num_sms is not None:
             num_sms = within("num_sms", num_sms, 1, sys.maxsize, "pass None for all")
         return self._permuter_type(self, num_sms)
+
+
+def _local_ids(ids: torch.Tensor, experts: range) -> torch.Tensor:
+    if experts.step != 1 or experts.start < 0:
+        raise ValueError(
+            f"num_experts is {experts}, but a rank's experts are consecutive: pass local_experts()"
+        )
+    is_ours = (ids >= experts.start) & (ids < experts.stop)
+    return (ids - experts.start).where(is_ours, ids.clamp(max=-1))  # An id below -1 is still found.
 
 
 def check_dtype(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -3,6 +3,18 @@
 from torch import int64 as topk_idx_t
 
 from .buffer import Buffer, Config
+from .buffers.elastic import ElasticBuffer, EPHandle
+from .buffers.ep import EPBuffer
 from .utils import EventHandle, EventOverlap
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPBuffer",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "topk_idx_t",
+]
+__version__ = "2.1.0"  # Of the DeepEP whose calls these are.

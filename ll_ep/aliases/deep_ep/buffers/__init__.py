@@ -1,0 +1,1 @@
+"""Where DeepEP V2 defines its buffers."""

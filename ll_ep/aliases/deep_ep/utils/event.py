@@ -1,0 +1,5 @@
+"""Where DeepEP V2 defines `EventOverlap`."""
+
+from ll_ep import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]

@@ -1,0 +1,66 @@
+"""What a V2 dispatch hands to its combine, and to later dispatches of the same routing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+import torch
+
+from ..normal.base import NormalHandle
+from ..permutation import Permutation
+
+
+class Received(NamedTuple):
+    """Each has a row for each token that this rank received."""
+
+    ids: torch.Tensor  # Local ones.
+    labels: torch.Tensor  # int32. See labels.py.
+    grouped: Permutation | None  # In the expanded layout.
+
+
+class Expected(NamedTuple):
+    """Where this rank's tokens will lie among the rows that a combine brings back."""
+
+    serial: int  # Of the dispatch. Each of those rows must carry it.
+    rows: torch.Tensor  # int32 [tokens, top-k]. The row that holds each choice's result, or -1.
+    terms: torch.Tensor  # The same with each row only at its last choice, which is V2's order of a sum.
+    has_bad_id: torch.Tensor  # [tokens, 1]
+    most_rows: int
+    has_row_per_expert: bool  # Or else for each rank.
+
+
+@dataclass(eq=False, repr=False)
+class EPHandle:
+    """DeepEP's fields, which docs/deep-ep-programs.md lists. A combine reads none of their tensors."""
+
+    do_expand: bool
+    num_experts: int
+    expert_alignment: int
+    num_max_tokens_per_rank: int
+    num_sms: int
+    topk_idx: torch.Tensor
+    num_recv_tokens: int
+    num_expanded_tokens: int
+    num_recv_tokens_per_expert_list: list[int]
+    psum_num_recv_tokens_per_scaleup_rank: torch.Tensor
+    psum_num_recv_tokens_per_expert: torch.Tensor
+    num_unaligned_recv_tokens_per_expert: torch.Tensor
+    recv_src_metadata: torch.Tensor
+    dst_buffer_slot_idx: torch.Tensor
+    _way: NormalHandle
+    _received: Received
+    _expected: Expected
+    token_metadata_at_forward: None = field(default=None, init=False)
+    channel_linked_list: None = field(default=None, init=False)
+
+    def _tensors(self) -> list[torch.Tensor]:
+        """Those that a call on another stream must keep the allocator from reusing."""
+        grouped = self._received.grouped
+        parts = [
+            *(getattr(self, each.name) for each in fields(self)),
+            *self._received,
+            *self._expected,
+            *(vars(grouped).values() if grouped else ()),
+        ]
+        return [part for part in parts if isinstance(part, torch.Tensor)]
