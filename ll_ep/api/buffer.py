@@ -19,7 +19,7 @@ from ..comm.settings import Links, Settings, agree
 from ..comm.streams import EventHandle, EventOverlap
 from ..common.formats import Format
 from ..common.nvtx import marked
-from ..common.shape import MAX_EXPERTS, MAX_RANKS, MAX_TOPK, Shape, experts_of, within
+from ..common.shape import HIDDEN_MULTIPLE, MAX_EXPERTS, MAX_RANKS, MAX_TOPK, Shape, experts_of, within
 from ..common.torch_internals import never_traced
 from ..compiled import calls as traced
 from ..compiled.calls import traced_as
@@ -246,9 +246,16 @@ class Buffer:
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Check that the shape fits. No control word ever needs clearing, so captured graphs stay valid."""
-        self._low_latency.checked_backend()
+        """Check that the shape fits. No control word ever needs clearing, so captured graphs stay valid.
+
+        With `enable_shrink` it also waits for every peer to call it, and masks one that stays silent.
+        """
+        shrinks = self._low_latency.checked_backend().settings.shrink
         self._low_latency.plan(num_max_dispatch_tokens_per_rank, hidden, num_experts, 1, Format.BF16)
+        if shrinks:
+            no_rows = torch.empty(0, HIDDEN_MULTIPLE, dtype=torch.bfloat16, device=self.device)
+            no_ids = torch.empty(0, 1, dtype=torch.int32, device=self.device)
+            self.low_latency_dispatch(no_rows, no_ids, 1, num_experts, use_fp8=False)
 
     @traced_as(traced.dispatch)
     @marked

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,6 +68,8 @@ class Origin:
 class NormalHandle:
     """What a combine, or another dispatch of the same routing, needs of a dispatch.
 
+    It indexes and unpacks as DeepEP's tuple does. docs/deep-ep-programs.md says which entries it has.
+
     Attributes:
         num_tokens: The tokens that this rank sent.
         num_recv_tokens: Those that it received, or `num_worst_tokens`.
@@ -78,8 +81,31 @@ class NormalHandle:
     num_sms: int
     owner: Origin = field(repr=False)
     record: Any = field(repr=False)
+    nodes: Nodes = field(repr=False)
+    rank: int = field(repr=False)
+    in_rank: torch.Tensor = field(repr=False)
     expert_counts: list[int] = field(default_factory=list, repr=False)
     permutation: Permutation | None = None
+
+    def _as_tuple(self) -> tuple[torch.Tensor | None, ...]:
+        rows_through = self.record.rows_through_each_source(self)
+        if self.nodes.count > 1:
+            return self.in_rank, *[None] * 5, rows_through, *[None] * 3
+        by_receiver = rows_through.new_full((self.nodes.ranks, self.nodes.ranks), -1)
+        by_receiver[:, self.rank] = rows_through
+        return by_receiver, None, None, None, self.in_rank, None
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._as_tuple()[index]
+
+    def __iter__(self) -> Iterator[torch.Tensor | None]:
+        return iter(self._as_tuple())
+
+    def __len__(self) -> int:
+        return len(self._as_tuple())
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class Backend(BaseBackend):
@@ -108,6 +134,10 @@ class Backend(BaseBackend):
         if self.may_have_work:
             self.wait()
         return self.place if all(fault.cause == Cause.BAD_ID for fault in self.faults()) else None
+
+    def new_handle(self, way: Routing, rows: int, rings: Rings, record: object) -> NormalHandle:
+        sizes = len(way.in_rank), rows, rings.num_sms
+        return NormalHandle(*sizes, self.identity, record, self.nodes, self.rank, way.in_rank)
 
     def counters_of(self, wire: Wire) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """Where a call adds its tokens by local expert, and its waits by peer."""

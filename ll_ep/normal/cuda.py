@@ -55,6 +55,11 @@ class Record:
     has_spare_rows: bool
     forwarded_masks: torch.Tensor | None = None
 
+    def rows_through_each_source(self, handle: NormalHandle) -> torch.Tensor:
+        starts = self.words[(self.places[3] - self.words.data_ptr()) // WORD_BYTES :]
+        channels = handle.num_sms * CHANNELS_PER_SM
+        return starts[channels::channels][: handle.nodes.ranks].clone()
+
 
 class CudaBackend(Backend):
     name = "cuda"
@@ -240,7 +245,7 @@ class CudaBackend(Backend):
             words.data_ptr() + WORD_BYTES * start for start in starts
         )
         record = Record(words, (epoch, masks, counts_sent, row_starts, has_bad_id), way.worst_rows > 0)
-        handle = NormalHandle(tokens, way.worst_rows, rings.num_sms, self.identity, record)
+        handle = self.new_handle(way, way.worst_rows, rings, record)
         self._use(call, handle)
         in_rank, per_expert = way.in_rank.contiguous(), way.tokens_per_expert.contiguous()
         scan = None

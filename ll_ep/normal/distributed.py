@@ -27,6 +27,9 @@ class Record(NamedTuple):
     rows_by_source: list[int]
     has_bad_id: torch.Tensor  # [tokens]
 
+    def rows_through_each_source(self, handle: NormalHandle) -> torch.Tensor:
+        return self.tokens.new_tensor(self.rows_by_source).cumsum(0, dtype=torch.int32)
+
 
 class DistributedBackend(Backend):
     name = "torch"
@@ -80,7 +83,7 @@ class DistributedBackend(Backend):
         record = Record(
             self.first_dispatch + self._calls, tokens, rows_by_rank, arrival.rows_by_source, has_bad_id
         )
-        handle = NormalHandle(len(sent.values), rows, rings.num_sms, self.identity, record)
+        handle = self.new_handle(way, rows, rings, record)
         handle.expert_counts = counts.view(len(shares), len(ours)).sum(0).tolist()
         if way.grouping is not None:
             received = self._group(received, handle, len(ours), way.grouping)

@@ -14,7 +14,9 @@ ROUND_TRIP = """
 import os, sys, torch, torch.distributed as dist
 import deep_ep
 from deep_ep.buffer import Buffer
-from deep_ep.utils import EventHandle, EventOverlap
+from deep_ep.buffers import elastic, ep, legacy
+from deep_ep.utils import EventHandle
+from deep_ep.utils.event import EventOverlap
 
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(os.environ["RANK"]), world_size=2)
 nbytes = deep_ep.Buffer.get_low_latency_rdma_size_hint(4, 128, 2, 2)
@@ -28,6 +30,7 @@ assert isinstance(event, EventOverlap)
 per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 2, EventOverlap(EventHandle()))
 rows, _, _, _, handle, _ = buffer.dispatch(x, None, per_rank, per_node, in_rank, per_expert, config=config)
 assert torch.equal(buffer.combine(rows, handle, config=config)[0], out)
+assert (elastic.ElasticBuffer, ep.EPBuffer) == (deep_ep.ElasticBuffer, deep_ep.EPBuffer) and legacy.Buffer
 os.write(1, f"{out.unique().item()}\\n".encode())
 dist.destroy_process_group()
 """

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ll_ep import dequantise
+from ll_ep import Permutation, dequantise, permute, unpermute
 
 from ..harness import reference
 from ..harness.ranks import on_ranks
@@ -78,3 +78,18 @@ def test_no_rows(scales):
 def test_rows_that_cannot_be_dequantised(rows, size, message):
     with pytest.raises(ValueError, match=message):
         dequantise(rows, values_per_scale=size)
+
+
+@on_ranks(3, only=["cpu", "cuda"])
+@pytest.mark.parametrize("absent_id", [-1, 100])
+def test_a_permutation_takes_token_major_ids_as_they_are(rank, absent_id):
+    buffer = rank.buffer(case := Case(experts=8, topk=2))
+    ids = torch.arange(8, device=rank.device).view(4, 2)
+    x, weights = torch.ones(4, case.hidden, device=rank.device).bfloat16(), ids + 1.0
+    rows, ids, received, handle, _ = buffer.dispatch_tokens(x, ids, weights, case.cap, 8, absent_id=absent_id)
+    permutation = Permutation(ids, own := buffer.local_experts(8))
+    assert permutation.counts.tolist() == [rank.size] * len(own)
+    y = unpermute(permute(rows, permutation)[0], permutation, received)
+    assert buffer.combine_tokens(y, handle)[0][:, 0].tolist() == weights.sum(1).tolist()
+    with pytest.raises(ValueError, match="is -2"):
+        Permutation(ids.fill_(-2), own)
