@@ -36,6 +36,11 @@ def send_back(
     sides = echo if weights is None else torch.cat([echo, weights.float()], 1)
     in_rank = sources_of(labels, engine.ranks)
     no_counts, room = labels.new_zeros(engine.ranks), handle._expected.most_rows + spare
+    if engine.start_call(mid_trip=True).nodes.count > 1:  # It also forwards for ranks that have more tokens.
+        most_terms = handle._expected.rows.shape[1]
+        if not handle._expected.has_row_per_expert:
+            most_terms = min(most_terms, engine.ranks)
+        room = max(room, handle.num_max_tokens_per_rank * most_terms)
     rows, _, sides, *_ = normal_calls.dispatch(
         engine, x, None, in_rank, no_counts, None, sides, 1, max(room, 1), config, Timing()
     )

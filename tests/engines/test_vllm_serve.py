@@ -255,7 +255,7 @@ def test_two_ranks_give_the_tokens_of_a_single_server(running, started, setup):
     prompts = running.expected(model)[0]
     before = steps_so_far(started.ranks[0])
     started.ranks[0].complete(prompts.long, 1)
-    time.sleep(0.5)  # The server counts a step after it has sent the answer.
+    time.sleep(2.5)  # The server counts a step after it has sent the answer, and ll_ep's metrics lag.
     assert (len(prompts.long), steps_so_far(started.ranks[0]) - before) == (LONG_PROMPT, 1)
 
     with started.ranks[0].open("/metrics") as response:
