@@ -8,7 +8,8 @@ from dataclasses import replace
 from ..common.errors import Unreachable
 from .lifetime import free_unused_regions
 from .nvshmem.heap import HeapMemory
-from .nvshmem.installation import has_network, what_is_missing
+from .nvshmem.installation import what_is_missing
+from .nvshmem.nics import has_network
 from .nvshmem.world import cubin_for
 from .peer_memory import PeerMemory, Unshareable
 from .region import Region, SizeFor

@@ -149,13 +149,15 @@ def add_doctor(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=positive_float, default=60, help="seconds to wait for a rank" + DEFAULT
     )
+    soak_help = "go on with checked round trips for this long"
+    parser.add_argument("--soak", type=positive_float, default=0, metavar="SECONDS", help=soak_help)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def doctor(parser: ArgumentParser, options: Namespace) -> int:
     with refusals_of(parser):
         ranks = ranks_of(options)
-    chosen = Options(options.device, options.ranks_per_node, options.timeout, options.json)
+    chosen = Options(options.device, options.ranks_per_node, options.timeout, options.json, options.soak)
     return run_on_ranks(partial(run_doctor, chosen), ranks)
 
 

@@ -6,16 +6,19 @@ import re
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
 
-from ll_ep.comm.nvshmem import installation
-from ll_ep.tools.doctor import Options, hardware, run_doctor, software
+from ll_ep import Buffer
+from ll_ep.comm.nvshmem import installation, nics
+from ll_ep.tools.doctor import Options, hardware, links, run_doctor, software
 from ll_ep.tools.doctor.findings import spans
 from ll_ep.tools.doctor.pairs import check_round_trips
 from ll_ep.tools.world import World
 
+from ..harness import normal_trips
 from ..harness.commands import ROOT, as_rank, finish, free_port, start
 from ..harness.ranks import on_ranks
 from ..harness.trips import Case
@@ -134,15 +137,73 @@ def test_the_built_architectures_are_compared_with_the_gpu(gpu, status):
     assert software.judge_architectures([(8, 0), (10, 0)], gpu).status == status
 
 
+@pytest.fixture
+def add_port(tmp_path, monkeypatch):
+    monkeypatch.setattr(nics, "DEVICE_CLASSES", tmp_path)
+
+    def add(device, state, link_layer):
+        (port := tmp_path / "infiniband" / device / "ports" / "1").mkdir(parents=True)
+        for name, text in {"state": state, "link_layer": link_layer, "rate": "400 Gb/sec (4X NDR)"}.items():
+            (port / name).write_text(text + "\n")
+
+    return add
+
+
 @pytest.mark.parametrize(("state", "status"), [("4: ACTIVE", "ok"), ("1: DOWN", "fail")])
-def test_a_nic_s_ports_are_listed(state, status, tmp_path, monkeypatch):
-    port = tmp_path / "mlx5_0" / "ports" / "1"
-    port.mkdir(parents=True)
-    for name, text in {"state": state, "link_layer": "InfiniBand", "rate": "400 Gb/sec (4X NDR)"}.items():
-        (port / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "RDMA_DEVICES", tmp_path)
-    monkeypatch.setattr(hardware, "network_devices", lambda: ["mlx5_0"])
+def test_a_nic_s_ports_are_listed(state, status, add_port):
+    add_port("mlx5_0", state, "InfiniBand")
     assert hardware.check_nics(True)[1:3] == (status, f"mlx5_0:1 InfiniBand 400 Gb/sec (4X NDR) {state[3:]}")
+
+
+@pytest.mark.parametrize(
+    ("version", "infiniband", "transport"),
+    [("3.4.5", "1: DOWN", "ibrc"), ("3.4.5", "4: ACTIVE", "IBGDA"), ("3.10.0", "1: DOWN", "IBGDA")],
+)
+def test_ibgda_is_not_asked_of_an_nvshmem_that_fails_with_it_on_roce(
+    version, infiniband, transport, add_port, monkeypatch
+):
+    add_port("mlx5_0", "4: ACTIVE", "Ethernet")
+    add_port("mlx5_1", infiniband, "InfiniBand")
+    monkeypatch.setattr(software.library, "version", lambda: version)
+    monkeypatch.setattr(installation, "find_installation", mock.Mock())
+    finding = software.check_nvshmem(True)
+    assert f"asked for transport {transport}" in finding.detail
+    assert finding.status == ("ok" if transport == "IBGDA" else "warn")
+
+
+def test_a_soak_sends_rows_between_nodes_in_both_modes():
+    options = "--json", "--device", "cpu", "--ranks", 3, "--ranks-per-node", 1, "--soak", 2
+    found = findings_of(start("doctor", *options), status=0)
+    assert re.match(r"right both ways between every pair of nodes, .* GB/s", found["normal mode"]["detail"])
+    assert "µs" in found["latency"]["detail"] and "low-latency round trips" in found["soak"]["detail"]
+
+
+@on_ranks(4, only=["cpu", "cuda"])
+@pytest.mark.parametrize("call", ["dispatch", "combine"])
+def test_one_wrong_value_in_normal_mode_names_its_pair(rank, call):
+    case = normal_trips.Case(hidden=links.HIDDEN, config=Buffer.get_dispatch_config(4))
+    buffer = normal_trips.normal_buffer(rank, case, 1 << 26, ranks_per_node=rank.ranks_per_node)
+    right = getattr(buffer, call)
+
+    def with_a_flipped_bit(*arguments, **options):
+        rows, *others = right(*arguments, **options)
+        rows.view(torch.int16)[5, 777] ^= rank.index == 2
+        return rows, *others
+
+    setattr(buffer, call, with_a_flipped_bit)
+    transfer, distance = links.send_to_each_node(buffer, 0)[0], rank.ranks_per_node or 1
+    source = (2 + (distance if call == "combine" else -distance)) % 4
+    finding = links.judge_transfers([transfer], 4)
+    wrong = "fail", f"wrong rows in {call} from rank {source} to rank 2"
+    assert finding[1:3] == wrong if rank.index == 2 else finding.status == "ok"
+
+
+def test_a_slow_pair_of_nodes_is_named():
+    transfers = [links.Transfer(source, (source + 2) % 4, 40.0, "") for source in range(4)]
+    assert links.judge_transfers(transfers, 2).status == "ok"
+    transfers[3] = transfers[3]._replace(gb_per_s=11.0)
+    finding = links.judge_transfers(transfers, 2)
+    assert finding.status == "warn" and finding.detail.endswith("from rank 3 to rank 1 (node 1 to node 0)")
 
 
 @pytest.mark.parametrize("engine", software.ENGINES)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,15 +42,3 @@ def what_is_missing() -> str:
     except RuntimeError as error:
         return str(error)
     return ""
-
-
-def network_devices() -> list[str]:
-    """InfiniBand, RoCE and EFA devices are in the first class, and Slingshot ones in the second."""
-    return sorted(path.name for kind in ("infiniband", "cxi") for path in Path("/sys/class", kind).glob("*"))
-
-
-def has_network() -> bool:
-    """A container can see the host's devices in /sys and lack them in /dev. Whoever names a transport
-    knows better."""
-    usable = [*Path("/dev/infiniband").glob("uverbs*"), *Path("/dev").glob("cxi*")]
-    return bool(usable) or "NVSHMEM_REMOTE_TRANSPORT" in os.environ

@@ -61,6 +61,9 @@ def initialise(unique_id: str, rank: int, ranks: int) -> None:
     parsed, attributes = _unique_id(unique_id), bindings().InitAttr()
     _checked("set_attr_uniqueid_args", rank, ranks, addressof(parsed), attributes.ptr)
     _checked("hostlib_init_attr", bindings().Flags.INIT_WITH_UNIQUEID, attributes.ptr)
+    # That returns success after most failures: see nvshmemi_try_common_init in NVSHMEM's init.cu.
+    if not is_initialised():
+        raise RuntimeError("nvshmemx_hostlib_init_attr failed to set up a transport or the heap")
 
 
 def _unique_id(digits: str) -> ctypes.Array[ctypes.c_char]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ from ..rendezvous import Rendezvous
 from ..settings import Links
 from . import library
 from .compiler import cubin_of
+from .nics import ENABLE_IBGDA, obstacle_to_ibgda
+
+logger = logging.getLogger("ll_ep")
 
 Value = TypeVar("Value")
 
@@ -130,7 +134,12 @@ class Network:
 
     def _start(self, links: Links) -> None:
         rendezvous = self._rendezvous
-        with _environment(links, rendezvous.is_on_one_machine()):
+        obstacle = next(filter(None, rendezvous.gather(obstacle_to_ibgda(library.version()))), "")
+        if obstacle and ENABLE_IBGDA not in os.environ:
+            logger.warning(
+                "ll_ep does without IBGDA, and is slower for it: %s. Install a later one", obstacle
+            )
+        with _environment(links, rendezvous.is_on_one_machine(), has_ibgda=not obstacle):
             # Every rank makes one, since that reports an unusable interface, on which initialise() crashes.
             unique_id = rendezvous.gather(self._collectively(library.new_unique_id))[0]
             self._collectively(lambda: library.initialise(unique_id, rendezvous.rank, rendezvous.ranks))
@@ -179,10 +188,10 @@ def cubin_for(source: str, device: int) -> bytes:
 
 
 @contextmanager
-def _environment(links: Links, is_on_one_machine: bool) -> Iterator[None]:
+def _environment(links: Links, is_on_one_machine: bool, has_ibgda: bool) -> Iterator[None]:
     """NVSHMEM takes its settings from the environment as it starts. The user's own come first."""
     wanted: dict[str, object] = {
-        "NVSHMEM_IB_ENABLE_IBGDA": 1,
+        ENABLE_IBGDA: int(has_ibgda),
         "NVSHMEM_IBGDA_NUM_RC_PER_PE": links.queue_pairs,
         "NVSHMEM_DISABLE_P2P": int(not links.nvlink),
         "NVSHMEM_DISABLE_MNNVL": int(not links.fabric),

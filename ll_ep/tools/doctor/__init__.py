@@ -30,6 +30,7 @@ class Options:
     ranks_per_node: int | None
     timeout_s: float
     as_json: bool
+    soak_s: float = 0
 
 
 def run_doctor(options: Options, world: World) -> int:
@@ -100,7 +101,7 @@ def _examine(
     machines = len(set(hosts))
     ours = [Finding("ranks", OK, f"{world.ranks} joined, on {machines} machine(s)"), versions, *unusable]
     ours += _survey(options, world, device, machines)
-    ours += check_pairs(group, device, options.ranks_per_node, options.timeout_s)
+    ours += check_pairs(group, device, machines, options.ranks_per_node, options.timeout_s, options.soak_s)
     meeting.timeout *= TIMEOUTS_TO_FINISH
     try:
         return {

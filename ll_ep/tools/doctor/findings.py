@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 OK, WARN, FAIL = "ok", "warn", "fail"
+WRONG_ROWS = "Do not serve on these GPUs. Test the link with nccl-tests, and report it with this output"
 WIDTH, INDENT = 110, 19
 
 

@@ -8,20 +8,11 @@ from pathlib import Path
 
 import torch
 
-from ...comm.nvshmem.installation import has_network, network_devices
+from ...comm.nvshmem.nics import has_network, network_devices, rdma_ports, read_or_empty
 from .findings import FAIL, OK, WARN, Finding
 
 LEAST_CAPABILITY = (8, 0)
 DRIVER = Path("/proc/driver/nvidia")
-RDMA_DEVICES = Path("/sys/class/infiniband")
-
-
-def _read(path: Path) -> str:
-    """Nothing, where the kernel or a container does not offer the file."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _driver_cuda_version() -> tuple[int, int] | None:
@@ -48,7 +39,9 @@ def why_no_gpu(status: str) -> Finding:
 
 
 def check_gpu(device: torch.device) -> Iterator[Finding]:
-    release = next((word for word in _read(DRIVER / "version").split() if word[0].isdigit()), "NVIDIA's")
+    release = next(
+        (word for word in read_or_empty(DRIVER / "version").split() if word[0].isdigit()), "NVIDIA's"
+    )
     yield Finding("driver", OK, "{}, for CUDA {}.{}".format(release, *_driver_cuda_version() or (0, 0)))
 
     gpu = torch.cuda.get_device_properties(device)
@@ -76,17 +69,10 @@ def check_nics(are_needed: bool) -> Finding:
             )
             return Finding("NICs", FAIL, "no RDMA device, but the ranks are on several machines", remedy)
         return Finding("NICs", OK, "no RDMA device, which one machine does not need")
-    ports = {
-        f"{port.parents[1].name}:{port.name}": [
-            _read(port / name) for name in ("state", "link_layer", "rate")
-        ]
-        for port in sorted(RDMA_DEVICES.glob("*/ports/*"))
-    }
-    listed = [
-        f"{name} {link} {rate} {state.partition(': ')[2]}" for name, (state, link, rate) in ports.items()
-    ]
+    ports = rdma_ports()
+    listed = [f"{port.name} {port.link_layer} {port.rate} {port.state}" for port in ports]
     detail = "; ".join(listed or devices)
-    if ports and not any(state.endswith("ACTIVE") for state, *_ in ports.values()):
+    if ports and not any(port.is_active for port in ports):
         remedy = "No port is active: check the cables and the subnet manager with ibstat"
         return Finding("NICs", FAIL if are_needed else WARN, detail, remedy)
     return Finding("NICs", OK, detail)

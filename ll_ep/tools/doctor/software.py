@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import torch
 
-from ...comm.nvshmem import installation, library
+from ...comm.nvshmem import installation, library, nics
 from .findings import FAIL, OK, WARN, Finding
 
 REINSTALL = "install ll_ep again with pip's --force-reinstall --no-deps --no-cache-dir"
@@ -67,12 +67,14 @@ def check_nvshmem(is_needed: bool) -> Finding:
             return Finding("NVSHMEM", FAIL, cause, remedy[0].upper() + remedy[1:])
         return Finding("NVSHMEM", WARN, cause, f"For GPUs on several nodes, {remedy}")
     transport = os.environ.get("NVSHMEM_REMOTE_TRANSPORT", "ibrc")
-    if os.environ.get("NVSHMEM_IB_ENABLE_IBGDA", "1").lower() not in ("0", "false", "no", "n"):
+    version, path = library.version(), installation.find_installation().host_library
+    obstacle = nics.obstacle_to_ibgda(version)
+    if os.environ.get(nics.ENABLE_IBGDA, "0" if obstacle else "1").lower() not in ("0", "false", "no", "n"):
         transport = f"IBGDA, or else {transport}"
-    path = installation.find_installation().host_library
-    return Finding(
-        "NVSHMEM", OK, f"{library.version()} in {path.parent}; it will be asked for transport {transport}"
-    )
+    detail = f"{version} in {path.parent}; it will be asked for transport {transport}"
+    if obstacle and is_needed:
+        return Finding("NVSHMEM", WARN, f"{detail}. {obstacle}", "Install a later NVSHMEM on every node")
+    return Finding("NVSHMEM", OK, detail)
 
 
 def check_engines() -> Iterator[Finding]:
