@@ -18,6 +18,7 @@ inline void bind_classes(py::module_& module) {
       .def_property_readonly("ranges_offset", &HandleLayout::ranges_offset)
       .def_property_readonly("sources_offset", &HandleLayout::sources_offset);
   py::class_<SentCall>(module, "SentCall", py::module_local())
+      .def("add_biases", &SentCall::add_biases)
       .def("receive", &SentCall::receive, WithoutGil());
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<const Endpoint&, py::object, py::object, py::object>())
@@ -27,6 +28,7 @@ inline void bind_classes(py::module_& module) {
       .def("rows_in_place", &Plan::rows_in_place)
       .def("dispatch", &Plan::dispatch, WithoutGil())
       .def("dispatch_tokens", &Plan::dispatch_tokens, WithoutGil())
+      .def("dispatch_compact", &Plan::dispatch_compact, WithoutGil())
       .def("combine", &Plan::combine, WithoutGil());
   py::class_<Routing>(module, "Routing", py::module_local())
       .def(py::init<py::object, py::object, Address, int, bool>())

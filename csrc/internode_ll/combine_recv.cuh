@@ -235,11 +235,13 @@ __device__ __forceinline__ bool load_terms(const CombineRecv& params, Epoch epoc
 }
 
 // It is NaN, and `lacks_a_row` is set, if a row never arrives.
-template <Returned kReturned, typename Rows>
+template <Returned kReturned, typename Rows, typename Start>
 __device__ __forceinline__ typename Rows::Sum weighted_sum(const CombineRecv& params, Epoch epoch, int item,
-                                                           const Rows& rows, Term term, bool& lacks_a_row) {
+                                                           const Rows& rows, Term term, bool& lacks_a_row,
+                                                           Start start) {
   constexpr int kPairs = sizeof(typename Rows::Sum) / sizeof(uint32_t);
   float2 sums[kPairs] = {};
+  start(sums);
   int first = 0;
 #pragma unroll 1
   do {
@@ -303,8 +305,13 @@ __device__ __forceinline__ Column<Rows> column_of(const CombineRecv& params, int
   return {Rows(params, vector, vector < row_vectors), out, vector < row_vectors};
 }
 
-template <typename Rows, Returned kReturned, typename OwnSend>
-__device__ __forceinline__ void receive_combine(const CombineRecv& params) {
+struct NoBiases {
+  template <typename Column, typename Sums>
+  __device__ __forceinline__ void add(const Column&, Sums&) const {}
+};
+
+template <typename Rows, Returned kReturned, typename OwnSend, typename Biases = NoBiases>
+__device__ __forceinline__ void receive_combine(const CombineRecv& params, Biases biases = {}) {
   using Vector = typename Rows::Sum;
   __shared__ bool present[kMaxRanks];
   const Shape& shape = params.shape;
@@ -347,7 +354,8 @@ __device__ __forceinline__ void receive_combine(const CombineRecv& params) {
       if (is_lost(params.window, present)) term = {kAbsent.place, nan_weight()};
     }
     if (Rows::kInCells && lacks_a_row) term = {kAbsent.place, nan_weight()};
-    const Vector sum = weighted_sum<kReturned>(params, epoch, item, column.rows, term, lacks_a_row);
+    const Vector sum = weighted_sum<kReturned>(params, epoch, item, column.rows, term, lacks_a_row,
+                                               [&](auto& sums) { biases.add(column, sums); });
     if (column.is_in_row) *column.out = sum;
     item += warp_items.step;
     if (item >= items) break;

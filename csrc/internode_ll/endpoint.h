@@ -49,9 +49,12 @@ struct Endpoint {
     preload_dispatch_recv();
     preload_token_send();
     preload_token_recv();
+    preload_compact_send();
+    preload_compact_recv();
     preload_combine_send();
     preload_combine_send_signalled();
     preload_combine_recv();
+    preload_combine_recv_biased();
     preload_wait_kernel();
     preload_route_messages();
   }

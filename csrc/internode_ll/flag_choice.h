@@ -12,7 +12,7 @@ class FlagChoice {
       : dispatch_(endpoint.cells), combine_(endpoint.cells) {
     const int ranks = endpoint.window.ranks, topk = shape.topk.value;
     const int row_bytes = shape.hidden * sizeof(uint16_t);
-    const bool returns_per_rank = shape.is_token_major() || shape.is_weighted;
+    const bool returns_per_rank = shape.returns_per_rank();
     const int counts = shape.is_token_major() ? 0 : shape.experts.first_of(1);
     dispatch_.scales_offset = cells_for_vectors(shape.value_bytes);
     dispatch_.row_size = in_whole_lines(dispatch_.scales_offset + shape.scale_words);

@@ -20,9 +20,12 @@ void launch_dispatch_send(const Launcher& launcher, DispatchSend params, bool ha
 void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, Expected expected);
 void launch_token_send(const Launcher& launcher, TokenSend params, bool has_flags);
 void launch_token_recv(const Launcher& launcher, TokenRecv params, Expected expected);
+void launch_compact_send(const Launcher& launcher, TokenSend params, bool has_flags);
+void launch_compact_recv(const Launcher& launcher, CompactRecv params);
 void launch_combine_send(const Launcher& launcher, CombineSend params, Expected expected);
 void launch_combine_send_signalled(const Launcher& launcher, CombineSend params);
 void launch_combine_recv(const Launcher& launcher, CombineRecv params, Expected expected);
+void launch_combine_recv_biased(const Launcher& launcher, BiasedCombineRecv params, Expected expected);
 void launch_wait_kernel(const Launcher& launcher, const WaitKernel& params);
 void launch_route_messages(const Launcher& launcher, const RouteMessages& params);
 
@@ -43,6 +46,10 @@ Grid size_combine_send(CombineSend& params, int max_sms, Expected expected);
 Grid size_combine_recv(CombineRecv& params, int max_sms, bool is_narrow, bool has_flags);
 bool sums_narrow_vectors(const CombineRecv& params, int max_sms);
 
+// Of shared memory. Every GPU from sm_80 on gives a block that much.
+constexpr int kMostCompactIndexBytes = 96 << 10;
+int compact_index_bytes(const CompactRecv& params);
+
 void preload_dispatch_send_recv();
 void preload_token_send_recv();
 void preload_combine_send_recv();
@@ -50,9 +57,12 @@ void preload_dispatch_send();
 void preload_dispatch_recv();
 void preload_token_send();
 void preload_token_recv();
+void preload_compact_send();
+void preload_compact_recv();
 void preload_combine_send();
 void preload_combine_send_signalled();
 void preload_combine_recv();
+void preload_combine_recv_biased();
 void preload_wait_kernel();
 void preload_route_messages();
 

@@ -56,15 +56,33 @@ struct PickOutputs {
   int absent_id;  // In place of -1.
   float* weights;
 
+  template <typename Id>
+  LL_EP_PORTABLE void write_id(uint32_t index, Id id) const {
+    if (wide_ids) {
+      static_cast<int64_t*>(ids)[index] = id;
+    } else {
+      static_cast<int*>(ids)[index] = id;
+    }
+  }
+
   LL_EP_PORTABLE void write(uint32_t index, int expert, float weight) const {
     if (expert < 0) expert = absent_id;
-    if (wide_ids) {
-      static_cast<int64_t*>(ids)[index] = expert;
-    } else {
-      static_cast<int*>(ids)[index] = expert;
-    }
+    write_id(index, expert);
     weights[index] = weight;
   }
+};
+
+// What a compact dispatch returns. `Compact` in low_latency/base.py has their shapes.
+struct CompactRows {
+  char* values;
+  uint32_t* scales;
+  PickOutputs picks;
+  int* choice_rows;
+  int* metadata;
+  int* rank_ends;
+  int* expert_ends;
+  int* counts;
+  int* places;
 };
 
 // Each 64 bytes of these that a kernel touches is a cache miss, so the rarely used come last.
@@ -140,6 +158,26 @@ struct TokenRecv {
   RowSplit flagged_split;
 };
 
+struct CompactRecv {
+  const Epoch* epoch;
+  Window window;
+  Shape shape;
+  Handle handle;
+  CompactRows out;
+  int tokens;
+  uint32_t cap;
+  int local_experts;
+  uint32_t rows;  // Of the values.
+  int alignment;
+  bool is_expanded, zeroes_padding;
+  uint32_t scale_row_stride, scale_word_stride;
+  RowSplit split;
+  Counters<int> cumulative_counts;
+  Counters<int64_t> waited_ns;
+  CellLayout cells;
+  RowSplit flagged_split;
+};
+
 struct CombineSend {
   Window window;
   Shape shape;
@@ -168,6 +206,10 @@ struct CombineRecv {
   Divisor chunks;
   Counters<int64_t> waited_ns;
   CellLayout cells;
+};
+
+struct BiasedCombineRecv : CombineRecv {
+  const uint4* biases[2];  // Dense, as `out` is. Either may be null.
 };
 
 // A whole call in one kernel.

@@ -1,6 +1,8 @@
 // Which kernels a call launches, and with what.
 #pragma once
 
+#include <array>
+
 #include "internode_ll/flag_choice.h"
 #include "internode_ll/handle_layout.h"
 #include "internode_ll/sent_call.h"
@@ -18,7 +20,8 @@ class Plan {
                 field<uint32_t>(scales, "tile_stride")},
         handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers),
         flags_(endpoint, shape_),
-        absent_id_(field(shape, "absent_id")) {}
+        absent_id_(field(shape, "absent_id")),
+        compact_(compact_receive_of(shape)) {}
 
   const HandleLayout& handles() const { return handles_; }
 
@@ -133,6 +136,48 @@ class Plan {
     return {endpoint_, receive, handle.epoch, expected};
   }
 
+  // `received` has the fields of Python's Compact.
+  SentCall dispatch_compact(Address stream, Address memory, int tokens, bool has_flags, bool wide_ids,
+                            Address values, Address scales, Address ids, Address weights,
+                            const std::array<Address, 11>& received, Address cumulative,
+                            int64_t cumulative_stride, Address waited, int64_t waited_stride) const {
+    const auto [rows, row_scales, row_ids, row_weights, choice_rows, metadata, rank_ends, expert_ends, counts,
+                places, kept_ids] = received;
+    const Window& window = endpoint_.window;
+    const Handle handle = handles_.at(at(memory));
+    const Ids choices{at<int>(ids), wide_ids};
+    TokenSend send{window,
+                   shape_,
+                   handle,
+                   at(values),
+                   shape_.value_bytes,
+                   at<uint32_t>(scales),
+                   choices,
+                   at<float>(weights),
+                   tokens,
+                   kAnySlot,
+                   token_places(window.rank),
+                   {at(kept_ids), wide_ids}};
+    send.cells = flags_.dispatch_cells();
+    CompactRecv receive = compact_;
+    receive.epoch = handle.epoch, receive.handle = handle, receive.tokens = tokens;
+    receive.out = {at(rows),
+                   at<uint32_t>(row_scales),
+                   {at(row_ids), wide_ids, -1, at<float>(row_weights)},
+                   at<int>(choice_rows),
+                   at<int>(metadata),
+                   at<int>(rank_ends),
+                   at<int>(expert_ends),
+                   at<int>(counts),
+                   at<int>(places)};
+    receive.cumulative_counts = {at<int>(cumulative), cumulative_stride};
+    receive.waited_ns = {at<int64_t>(waited), waited_stride};
+    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
+    launch_compact_send(endpoint_.on(stream), send, has_flags);
+    put_dispatch(stream, handle, choices, at<float>(weights), tokens);
+    return {endpoint_, receive, handle.epoch, expect(tokens, has_flags)};
+  }
+
   SentCall combine(Address stream, Address memory, int tokens, bool has_flags, Address epoch, Address x,
                    int64_t expert_stride, int64_t row_stride, Address remote_rows, Address ids, bool wide_ids,
                    Address weights, Address out, bool is_deferred, bool spoils_out, Address waited,
@@ -206,9 +251,14 @@ class Plan {
                field<uint32_t>(shape, "expert_rows")};
     made.is_weighted = field<bool>(shape, "is_weighted");
     made.is_in_place = field<bool>(shape, "is_in_place");
+    made.returns_per_expert = field<bool>(shape, "returns_per_expert");
     const int64_t cap = field(shape, "cap");
     int64_t routing_bytes = sizeof(Pick) * cap * made.topk.value;
     made.max_routes = made.expert_rows;
+    if (made.returns_per_expert) {
+      made.local_experts = ceil_div(field(shape, "received_rows"), made.expert_rows);
+      made.max_routes *= made.most_answers();
+    }
     if (!made.is_token_major()) {
       made.local_experts = made.experts.first_of(window.rank + 1) - made.experts.first_of(window.rank);
       // Without weights, a peer's top-k may be larger than ours.
@@ -218,6 +268,24 @@ class Plan {
       made.max_routes = std::max<int64_t>(window.ranks * entries_from_one, 1);
     }
     require_room("routing", routing_bytes, int64_t{made.rows_offset - made.entries_offset} * kLineBytes);
+    return made;
+  }
+
+  // All that its calls share, if the shape is compact.
+  CompactRecv compact_receive_of(const py::object& shape) const {
+    const py::object compaction = shape.attr("compaction");
+    if (compaction.is_none()) return {};
+    const Window& window = endpoint_.window;
+    CompactRecv made{nullptr, window, shape_};
+    made.cap = field(shape, "cap");
+    made.local_experts = shape_.experts.first_of(window.rank + 1) - shape_.experts.first_of(window.rank);
+    made.rows = field(compaction, "rows"), made.alignment = field(compaction, "alignment");
+    made.is_expanded = field<bool>(compaction, "is_expanded");
+    made.zeroes_padding = field<bool>(compaction, "zeroes_padding");
+    const uint32_t column = field(compaction, "scale_column");
+    made.scale_row_stride = column ? 1 : shape_.scale_words, made.scale_word_stride = std::max(column, 1u);
+    made.cells = flags_.dispatch_cells();
+    require_room("the index of a compact dispatch", compact_index_bytes(made), kMostCompactIndexBytes);
     return made;
   }
 
@@ -271,6 +339,7 @@ class Plan {
   HandleLayout handles_;
   FlagChoice flags_;
   int absent_id_;
+  CompactRecv compact_;
 };
 
 }  // namespace ll_ep::internode_ll

@@ -104,7 +104,8 @@ __device__ __forceinline__ void address(const RouteMessages& params, int peer, P
     entries += sums.total & 0xffff;
   }
   if (threadIdx.x == 0)
-    message.entries = entries, message.rows = rows, message.first_return_row = first_return_row;
+    message.entries = shape.is_token_major() ? rows : entries, message.rows = rows,
+    message.first_return_row = first_return_row;
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1)

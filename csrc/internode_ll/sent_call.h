@@ -11,10 +11,16 @@ namespace ll_ep::internode_ll {
 class SentCall {
  public:
   struct Received {};  // By the send's own kernel.
-  using Receive = std::variant<Received, DispatchRecv, TokenRecv, CombineRecv>;
+  using Receive =
+      std::variant<Received, DispatchRecv, TokenRecv, CompactRecv, CombineRecv, BiasedCombineRecv>;
 
   SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, Expected expected)
       : endpoint_(endpoint), receive_(receive), epoch_(epoch), expected_(expected) {}
+
+  // For a token-major combine that was sent as deferred.
+  void add_biases(Address first, Address second) {
+    receive_ = BiasedCombineRecv{std::get<CombineRecv>(receive_), {at<uint4>(first), at<uint4>(second)}};
+  }
 
   void receive(Address stream) const {
     std::visit([&](const auto& params) { launch(stream, params); }, receive_);
@@ -31,6 +37,16 @@ class SentCall {
   void launch(Address stream, const TokenRecv& params) const {
     endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
     launch_token_recv(endpoint_.on(stream), params, expected_);
+  }
+
+  void launch(Address stream, const CompactRecv& params) const {
+    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
+    launch_compact_recv(endpoint_.on(stream), params);
+  }
+
+  void launch(Address stream, const BiasedCombineRecv& params) const {
+    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, params.waited_ns);
+    launch_combine_recv_biased(endpoint_.on(stream), params, expected_);
   }
 
   void launch(Address stream, const CombineRecv& params) const {

@@ -98,13 +98,30 @@ class QuantisedRows {
   QuantisedChunk<Quantiser> chunk_;
 };
 
+// What the handle keeps of a token's choices. A rank returns one row for a token, which counts as that of its
+// first expert.
+struct TokenChoices {
+  static constexpr bool kBlanksOutputs = true;
+
+  bool is_first_for_peer;
+
+  __device__ __forceinline__ TokenChoices(const TokenSend&, int, int, int peer)
+      : is_first_for_peer(Targets(peer).is_first_for_its_rank()) {}
+
+  __device__ __forceinline__ bool comes_back() const { return is_first_for_peer; }
+  __device__ __forceinline__ uint32_t return_row(const TokenSend& params, uint32_t index, int token) const {
+    return params.window.return_row(index, token);
+  }
+  __device__ __forceinline__ static void keep(const TokenSend&, uint32_t, RawId) {}
+};
+
 // Lane k holds choice k. Every same-node rank gets them all, which also tells it whether the row is coming.
-template <Delivery kDelivery>
+template <Delivery kDelivery, typename Choices>
 __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& send, int token, RawId id,
                                            float weight, int peer) {
   const Window& window = params.window;
   const int expert = params.ids.narrow(id);
-  const bool first_for_peer = Targets(peer).is_first_for_its_rank();
+  const Choices choices(params, token, expert, peer);
   if (lane_index() >= params.shape.topk.value) return;
   const bool is_bad = peer < 0 && expert != -1;
   if (LL_EP_UNLIKELY(is_bad))
@@ -113,9 +130,9 @@ __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& 
   const uint32_t index = token * params.shape.topk.value + lane_index();
   const Pick blank{-1, static_cast<uint16_t>(token), 0.0f};
   const Pick pick{static_cast<int16_t>(expert), blank.token, weight};
-  // A rank returns one row for a token, which counts as that of its first expert.
-  const int16_t answered_by = is_bad ? Ids::kInvalid : (first_for_peer ? pick : blank).expert;
-  params.handle.sent[index] = {answered_by, 0, window.return_row(index, token)};
+  const int16_t answered_by = is_bad ? Ids::kInvalid : (choices.comes_back() ? pick : blank).expert;
+  params.handle.sent[index] = {answered_by, 0, choices.return_row(params, index, token)};
+  Choices::keep(params, index, id);
   const Lines picks = window.inbox(slot_of(send.epoch), 0) + window.rank * params.places.source_size;
   Cell* const cell = params.cells.entry<Pick>(own_inbox(window, params.cells, send), index);
 #pragma unroll 4
@@ -141,7 +158,7 @@ __device__ __forceinline__ void blank_outputs(const TokenSend& params) {
     params.picks.write(index, -1, 0.0f);
 }
 
-template <typename Rows, Delivery kDelivery>
+template <typename Rows, Delivery kDelivery, typename Choices = TokenChoices>
 __device__ __forceinline__ void send_token_major(const TokenSend& params) {
   __shared__ Send send;
   constexpr bool kFlags = kDelivery != Delivery::kStamps,
@@ -173,7 +190,8 @@ __device__ __forceinline__ void send_token_major(const TokenSend& params) {
   if (blockIdx.x == 0)
     announce<kDispatch>(window, to, {shape.signature, static_cast<uint32_t>(params.tokens), stamps});
   load(warp_items.first);
-  if (!kOneKernel && is_working && warp_index() * kWarpSize >= window.ranks) blank_outputs(params);
+  if (Choices::kBlanksOutputs && !kOneKernel && is_working && warp_index() * kWarpSize >= window.ranks)
+    blank_outputs(params);
   open_send<kDispatch, kDelivery>(window);
   if (blockIdx.x == 0) {
     hand_over<kDispatch, kDelivery>(window, send, params.handle, params.handle.epoch);
@@ -187,7 +205,7 @@ __device__ __forceinline__ void send_token_major(const TokenSend& params) {
     const int expert = params.ids.narrow(id);
     const int peer = shape.experts.contains(expert) ? shape.experts.rank_of(expert) : -1;
     if (part == picks_part) {
-      send_picks<kDelivery>(params, send, token, id, weight, peer);
+      send_picks<kDelivery, Choices>(params, send, token, id, weight, peer);
     } else {
       rows.send(params, send, Targets(peer), token, part);
     }

@@ -79,8 +79,16 @@ struct Shape {
   uint32_t max_routes;
   bool is_weighted;  // Expert-major, with the weights at dispatch and one row back for a token and rank.
   bool is_in_place;  // Token-major, with the rows read where they land.
+  bool returns_per_expert;  // Token-major and compact, with a row back for each token and expert.
 
   LL_EP_PORTABLE bool is_token_major() const { return order == RowOrder::kTokenMajor; }
+  LL_EP_PORTABLE bool returns_per_rank() const {
+    return is_token_major() ? !returns_per_expert : is_weighted;
+  }
+  // The most rows that one rank returns for a token.
+  LL_EP_PORTABLE int most_answers() const {
+    return returns_per_rank() ? 1 : topk.value < experts.first_of(1) ? topk.value : experts.first_of(1);
+  }
 
   LL_EP_PORTABLE bool is_whole(uint64_t receipt) const {
     return (receipt & ~uint64_t{kInCells}) <= max_routes;

@@ -1,6 +1,6 @@
 // Finds each choice's row. Each block has a run of tokens: count_choices counts them by expert, and
 // assign_rows turns all blocks' counts into rows. No result depends on the order of atomics.
-#include "common/warp.cuh"
+#include "common/block_sum.cuh"
 #include "permute/kernels.h"
 
 namespace ll_ep::permute {
@@ -95,22 +95,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1) count_choices(const __grid_con
   });
   for (int entry = threadIdx.x; entry <= experts; entry += kMaxThreads)
     scratch_of(params, blockIdx.x)[entry] = counts[entry];
-}
-
-struct BlockSum {
-  int before;
-  int total;
-};
-
-__device__ __forceinline__ BlockSum block_sum(int value) {
-  __shared__ int warp_totals[kMaxThreads / kWarpSize];
-  const int within_warp = inclusive_sum(value);
-  if (lane_index() == kWarpSize - 1) warp_totals[warp_index()] = within_warp;
-  __syncthreads();
-  const int warp_total = warp_totals[lane_index()];
-  __syncthreads();
-  const int earlier_warps = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? warp_total : 0);
-  return {earlier_warps + within_warp - value, __reduce_add_sync(kAllLanes, warp_total)};
 }
 
 // Sets each expert's first row for this block, and returns the rows needed. Block 0 stores the counts and

@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from ..comm.streams import EventHandle, EventOverlap, is_capturing_on
-from ..common import checks
 from ..common.addresses import align
 from ..common.nvtx import marked
-from ..common.shape import HIDDEN_MULTIPLE, MAX_EXPERTS, MAX_TOPK, experts_of, within
+from ..common.shape import HIDDEN_MULTIPLE, MAX_EXPERTS, within
 from ..common.torch_internals import never_traced
-from ..elastic import combining, dispatching
-from ..elastic.configs import bytes_needed, fitting_config
-from ..elastic.dispatching import Layout, OptionalTensor
-from ..elastic.handle import EPHandle
-from ..normal import arguments
+from ..elastic import decode
+from ..elastic.calls import Engines, When
+from ..elastic.configs import bytes_needed
+from ..elastic.handle import EPHandle, checked_handle
+from ..elastic.layout import Layout, OptionalTensor
 from ..normal.arguments import MAX_TOKENS, Bias, Rows
-from ..normal.config import Config, default_config
+from ..normal.config import default_config
 from ..normal.engine import Timing
-from ..normal.layout import MAX_SMS
 from ..permutation.map import MAX_ALIGNMENT
 from .buffer import Buffer
 
 __all__ = ["EPBuffer", "ElasticBuffer"]
 
-Results = TypeVar("Results", bound=tuple[Any, ...])
-
 ALIGNMENT_BYTES = 2 << 20
 SMS_WITHOUT_OVERLAP = 64
 USUAL_QPS = 24
-MOST_BIASES = 2
 
 
 def _out_of_scope(feature: str) -> Any:
@@ -52,6 +46,7 @@ class _V2Buffer:
         num_bytes: int | None,
         cap: int,
         hidden: int,
+        topk: int,
         deterministic: bool,
         allow_hybrid_mode: bool,
         allow_multiple_reduction: bool,
@@ -67,21 +62,26 @@ class _V2Buffer:
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_max_tokens_per_rank, self.explicitly_destroy = cap, explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or USUAL_QPS
+        self._shrinks = bool(options.get("enable_shrink"))
+        decode_bytes = decode.bytes_needed(cap, hidden, self.num_ranks, topk, self._shrinks)
         if num_bytes is None:
-            num_bytes = _size_for(self.get_theoretical_num_sms(), hidden, self.num_ranks)
-        self._buffer = Buffer(
+            normal_bytes = _size_for(self.get_theoretical_num_sms(), hidden, self.num_ranks)
+        else:
+            normal_bytes, decode_bytes = int(num_bytes), int(min(decode_bytes or num_bytes, num_bytes))
+        self._buffer = buffer = Buffer(
             group,
-            num_bytes,
-            num_bytes,
+            normal_bytes,
+            decode_bytes or normal_bytes,
+            low_latency_mode=decode_bytes > 0,
             allow_mnnvl=True,
             explicitly_destroy=explicitly_destroy,
             timeout_s=timeout_s,
             **options,
         )
-        self._engine = self._buffer._normal
-        self.num_bytes = self._buffer.num_nvl_bytes
-        self.device, self.backend = self._buffer.device, self._buffer.backend
-        self._nodes = self._engine.start_call().nodes
+        buffer._normal.num_rdma_bytes = normal_bytes
+        self._engines = Engines(buffer._low_latency, buffer._normal)
+        self.num_bytes = max(buffer.num_nvl_bytes, align(decode_bytes, ALIGNMENT_BYTES))
+        self.device, self.backend = buffer.device, buffer.backend
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
         self.scaleout_rank_idx, self.scaleup_rank_idx = 0, self.rank_idx
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
@@ -96,8 +96,14 @@ class _V2Buffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """The `num_bytes` for any number of tokens. It follows only `hidden` and the number of ranks."""
-        return _size_for(Buffer.num_sms, hidden, group.size())
+        """The `num_bytes` that holds the larger of the two engines. It stops growing at 256 tokens."""
+        decode_bytes = decode.bytes_needed(num_max_tokens_per_rank, hidden, group.size(), num_topk, False)
+        return max(_size_for(Buffer.num_sms, hidden, group.size()), align(decode_bytes, ALIGNMENT_BYTES))
+
+    @property
+    def nbytes(self) -> int:
+        """All the device memory that the buffer holds."""
+        return self._buffer.nbytes
 
     def get_theoretical_num_sms(self, *_shape: object, **_bandwidths: object) -> int:
         """The SMs of a call that names none."""
@@ -113,7 +119,7 @@ class _V2Buffer:
 
     def get_physical_domain_size(self) -> tuple[int, int]:
         """The nodes, and the ranks of each."""
-        return self._nodes.count, self._nodes.node_ranks
+        return self._engines.nodes.count, self._engines.nodes.node_ranks
 
     @staticmethod
     def capture() -> EventHandle:
@@ -126,14 +132,17 @@ class _V2Buffer:
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
-        """The current stream waits until every rank's has come here."""
-        no_rows = torch.empty(0, HIDDEN_MULTIPLE, dtype=torch.bfloat16, device=self.device)
-        in_rank = no_rows.new_empty(0, self.num_ranks, dtype=torch.bool)
-        counts, config = (
-            no_rows.new_zeros(self.num_ranks, dtype=torch.int32),
-            self._config(1, HIDDEN_MULTIPLE),
-        )
-        self._buffer.dispatch(no_rows, None, None, None, in_rank, counts, num_worst_tokens=1, config=config)
+        """The current stream waits until every rank's has come here, or with `enable_shrink` is masked."""
+        if self._shrinks:
+            self._buffer.clean_low_latency_buffer(1, HIDDEN_MULTIPLE, self.num_ranks)
+        else:
+            no_rows = torch.empty(0, HIDDEN_MULTIPLE, dtype=torch.bfloat16, device=self.device)
+            in_rank = no_rows.new_empty(0, self.num_ranks, dtype=torch.bool)
+            counts = no_rows.new_zeros(self.num_ranks, dtype=torch.int32)
+            config = self._engines.config(1, HIDDEN_MULTIPLE)
+            self._buffer.dispatch(
+                no_rows, None, None, None, in_rank, counts, num_worst_tokens=1, config=config
+            )
         if with_cpu_sync:
             self.check()
 
@@ -149,46 +158,15 @@ class _V2Buffer:
         """As `Buffer.destroy`."""
         self._buffer.destroy()
 
-    def _dispatch(
-        self,
-        x: Rows,
-        topk_idx: OptionalTensor,
-        topk_weights: OptionalTensor,
-        stats: OptionalTensor,
-        layout: Layout,
-        num_sms: int,
-        timing: Timing,
-        before_epilogue: EventOverlap | None,
-        given: EPHandle | None,
-        copies_ids: bool,
-    ) -> tuple[tuple[Rows, OptionalTensor, OptionalTensor, EPHandle], EventOverlap]:
-        engine, ids = self._engine, topk_idx if given is None else given.topk_idx
-        if ids is None or (given is not None and topk_idx is not None):
-            raise ValueError("a dispatch takes its routing from topk_idx or from a handle: pass one of them")
-        sent = arguments.payload_of(x, ids, topk_weights, self.device)
-        within("top-k", ids.shape[1], 1, MAX_TOPK - MOST_BIASES, "split the columns of topk_idx over calls")
-        checks.check_cap(len(ids), layout.cap)
-        if stats is not None:
-            size = (len(experts_of(self.rank_idx, self.num_ranks, layout.experts)),)
-            name = "cumulative_local_expert_recv_stats"
-            checks.check_output(name, stats, torch.int32, self.device, size, "one count per local expert")
-        config = self._config(given.num_sms if given else num_sms, sent.values.shape[1])
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """As `Buffer`'s, like the next two. Masks hold for calls of decode size."""
+        self._buffer.low_latency_update_mask_buffer(rank_to_mask, mask)
 
-        def work() -> tuple[Rows, OptionalTensor, OptionalTensor, EPHandle]:
-            handle, weights = given, topk_weights
-            if handle is None:
-                handle, weights = dispatching.route(
-                    engine, ids.clone() if copies_ids else ids, weights, layout, config
-                )
-                if stats is not None:
-                    stats.add_(handle.num_unaligned_recv_tokens_per_expert)
-            elif weights is not None:
-                weights = dispatching.send_weights(engine, weights, handle, config)
-            rows = dispatching.send_rows(engine, x, handle, config)
-            _wait_for(before_epilogue)
-            return *dispatching.lay_out(rows, weights, handle, layout), handle
+    def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
+        self._buffer.low_latency_query_mask_buffer(mask_status)
 
-        return self._run(work, timing, (*sent, stats, given), mid_trip=given is not None)
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._buffer.low_latency_clean_mask_buffer()
 
     def _layout(
         self,
@@ -208,13 +186,14 @@ class _V2Buffer:
                 "expert_alignment": alignment,
             }
             for name, value in given.items():
-                if value not in (None, kept := getattr(_checked(handle), name)):
+                if value not in (None, kept := getattr(checked_handle(handle), name)):
                     raise ValueError(f"{name} is {value}, but the handle's is {kept}: pass the same")
             if do_expand and not handle.do_expand:
                 raise ValueError(
                     "do_expand needs a handle of the expanded layout: pass it to both dispatches"
                 )
-            num_experts, cap, do_cpu_sync = handle.num_experts, handle.num_max_tokens_per_rank, False
+            num_experts, cap = handle.num_experts, handle.num_max_tokens_per_rank
+            alignment, do_cpu_sync = handle.expert_alignment, False
         is_exact = do_cpu_sync is None or bool(do_cpu_sync)
         if is_exact and is_capturing_on(self.device):
             raise ValueError(
@@ -234,61 +213,11 @@ class _V2Buffer:
             bool(has_scales_by_column),
         )
 
-    def _combine(
-        self,
-        x: torch.Tensor,
-        handle: EPHandle,
-        weights: OptionalTensor,
-        bias: Bias,
-        num_sms: int,
-        timing: Timing,
-        before_epilogue: EventOverlap | None,
-    ) -> tuple[tuple[torch.Tensor, OptionalTensor], EventOverlap]:
-        arguments.check_rows(x, checks.TOKEN_ROW_TYPES, self.device)
-        arguments.check_handle(_checked(handle)._way, self._engine.start_call(mid_trip=True))
-        grouped, ids = handle._received.grouped, handle._received.ids
-        size = (grouped.num_rows,) if grouped else ids.shape
-        arguments.check_row_count(x, size[0], "as the dispatch returned")
-        if weights is not None:
-            meaning = "as the dispatch returned them"
-            checks.check_tensor("topk_weights", weights, checks.WEIGHT_TYPES, self.device, size, meaning)
-        tokens = handle._way.num_tokens
-        biases = arguments.biases_of(bias, x, tokens)
-        config = self._config(num_sms or handle.num_sms, x.shape[1])
-
-        def work() -> tuple[torch.Tensor, OptionalTensor]:
-            returned = combining.send_back(self._engine, x, weights, handle, len(biases) * tokens, config)
-            _wait_for(before_epilogue)
-            return combining.add_up(*returned, handle, biases)
-
-        return self._run(work, timing, (x, weights, *biases, handle), mid_trip=True)
-
-    def _config(self, num_sms: int, hidden: int) -> Config:
-        sms = within("num_sms", num_sms or self.get_theoretical_num_sms(), 1, MAX_SMS, "or pass 0")
-        return fitting_config(sms, hidden, self._nodes, self.num_bytes)
-
-    def _run(
-        self, work: Callable[[], Results], timing: Timing, inputs: Iterable[object], mid_trip: bool
-    ) -> tuple[Results, EventOverlap]:
-        def with_tensors() -> tuple[Results, list[torch.Tensor]]:
-            return (results := work()), self._tensors_in(results)
-
-        backend = self._engine.start_call(mid_trip)
-        return self._engine.run(backend, timing, self._tensors_in(inputs), with_tensors)
-
-    def _tensors_in(self, parts: Iterable[object]) -> list[torch.Tensor]:
-        found = [
-            tensor
-            for part in parts
-            for tensor in (part._tensors() if isinstance(part, EPHandle) else _unpacked(part))
-        ]
-        return [each for each in found if isinstance(each, torch.Tensor) and each.device == self.device]
-
 
 class ElasticBuffer(_V2Buffer):
     """DeepEP V2's buffer: one dispatch and one combine for any batch. See docs/deep-ep-programs.md.
 
-    `options` are `Buffer`'s `device`, `backend`, `max_sms` and `ranks_per_node`.
+    `options` are `Buffer`'s `device`, `backend`, `max_sms`, `ranks_per_node` and `enable_shrink`.
     """
 
     def __init__(
@@ -318,6 +247,7 @@ class ElasticBuffer(_V2Buffer):
             num_bytes,
             num_max_tokens_per_rank,
             hidden,
+            num_topk,
             deterministic,
             allow_hybrid_mode,
             allow_multiple_reduction,
@@ -351,7 +281,9 @@ class ElasticBuffer(_V2Buffer):
         do_expand: bool = False,
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
-    ) -> tuple[Rows, OptionalTensor, OptionalTensor, EPHandle, EventOverlap]:
+        *,
+        defer_epilogue: bool = False,
+    ) -> Any:
         """Send each token once to every rank that has one of its experts, or that it went to for `handle`.
 
         Args:
@@ -361,6 +293,8 @@ class ElasticBuffer(_V2Buffer):
             cumulative_local_expert_recv_stats: int32 [local experts]. The counts are added to it.
             do_cpu_sync: Unless it is false, the host waits, and the results have no spare rows.
             do_expand: Give a token a row for each of its local experts, with the rows grouped by expert.
+            defer_epilogue: Return only the event, whose `current_stream_wait()` returns the rest. At decode
+                sizes that is the receive hook: the call itself only sends.
 
         Returns:
             rows: As `x`, ordered by source rank and then by token, within each expert if expanded.
@@ -370,7 +304,7 @@ class ElasticBuffer(_V2Buffer):
             event: For `async_with_compute_stream`.
         """
         sizes = num_experts, num_max_tokens_per_rank, expert_alignment
-        results, event = self._dispatch(
+        return self._engines.dispatch(
             x,
             topk_idx,
             topk_weights,
@@ -378,13 +312,15 @@ class ElasticBuffer(_V2Buffer):
             self._layout(
                 handle, *sizes, do_cpu_sync, do_expand, do_zero_padding, use_tma_aligned_col_major_sf
             ),
-            num_sms,
-            Timing(previous_event, async_with_compute_stream),
-            previous_event_before_epilogue,
+            num_sms or self.get_theoretical_num_sms(),
+            When(
+                Timing(previous_event, async_with_compute_stream),
+                defer_epilogue,
+                previous_event_before_epilogue,
+            ),
             handle,
             do_handle_copy,
         )
-        return *results, event
 
     @never_traced
     @marked
@@ -400,24 +336,26 @@ class ElasticBuffer(_V2Buffer):
         previous_event_before_epilogue: EventOverlap | None = None,
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[torch.Tensor, OptionalTensor, EventOverlap]:
+        *,
+        defer_epilogue: bool = False,
+    ) -> Any:
         """Return a row for each that the dispatch gave, and sum them by token, with no weights.
 
         Args:
             x: BF16 or FP16 [rows, hidden].
             topk_weights: Of the shape that the dispatch returned.
             bias: One or two tensors [tokens, hidden] of the type of `x`, which are added to the sums.
+            defer_epilogue: As in `dispatch`.
 
         Returns:
             sums: [tokens, hidden] of the type of `x`.
             weights: FP32 [tokens, top-k], each from the rank of its expert. None without `topk_weights`.
             event: For `async_with_compute_stream`.
         """
-        timing = Timing(previous_event, async_with_compute_stream)
-        results, event = self._combine(
-            x, handle, topk_weights, bias, num_sms, timing, previous_event_before_epilogue
+        when = When(
+            Timing(previous_event, async_with_compute_stream), defer_epilogue, previous_event_before_epilogue
         )
-        return *results, event
+        return self._engines.combine(x, handle, topk_weights, bias, num_sms, when)
 
     get_engram_storage_size_hint = engram_write = engram_fetch = _out_of_scope("Engram")
     get_pp_buffer_size_hint = pp_set_config = pp_send = pp_recv = _out_of_scope("its pipeline sends")
@@ -429,10 +367,7 @@ class ElasticBuffer(_V2Buffer):
 
 
 class EPBuffer(_V2Buffer):
-    """The newest DeepEP's name for `ElasticBuffer`, which documents the calls.
-
-    With `defer_epilogue`, a call returns only its event, and `current_stream_wait()` returns the rest.
-    """
+    """The newest DeepEP's name for `ElasticBuffer`, which documents the calls."""
 
     def __init__(
         self,
@@ -461,6 +396,7 @@ class EPBuffer(_V2Buffer):
             num_bytes,
             num_max_tokens_per_rank,
             hidden,
+            num_topk,
             deterministic,
             allow_hybrid_mode,
             allow_multiple_reduction,
@@ -496,7 +432,7 @@ class EPBuffer(_V2Buffer):
         defer_epilogue: bool = False,
     ) -> Any:
         sizes = num_experts, num_max_tokens_per_rank, expert_alignment
-        results, event = self._dispatch(
+        return self._engines.dispatch(
             x,
             topk_idx,
             topk_weights,
@@ -504,13 +440,11 @@ class EPBuffer(_V2Buffer):
             self._layout(
                 handle, *sizes, do_cpu_sync, do_expand, do_zero_padding, use_tma_aligned_col_major_sf
             ),
-            num_sms,
-            Timing(previous_event, async_with_compute_stream),
-            None,
+            num_sms or self.get_theoretical_num_sms(),
+            When(Timing(previous_event, async_with_compute_stream), defer_epilogue),
             handle,
             do_handle_copy,
         )
-        return _deliver(results, event, defer_epilogue)
 
     @never_traced
     @marked
@@ -527,8 +461,8 @@ class EPBuffer(_V2Buffer):
         allocate_on_comm_stream: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
-        timing = Timing(previous_event, async_with_compute_stream)
-        return _deliver(*self._combine(x, handle, topk_weights, bias, num_sms, timing, None), defer_epilogue)
+        when = When(Timing(previous_event, async_with_compute_stream), defer_epilogue)
+        return self._engines.combine(x, handle, topk_weights, bias, num_sms, when)
 
     lb_get_theoretical_num_sms = lb_prefetch_weights = lb_reduce_grads = _out_of_scope("its load balancer")
 
@@ -537,24 +471,3 @@ def _size_for(num_sms: int, hidden: int, ranks: int) -> int:
     if not hidden:
         raise ValueError("a buffer needs num_bytes or hidden: pass one of them")
     return align(max(bytes_needed(default_config(num_sms, ranks), hidden, ranks, None)), ALIGNMENT_BYTES)
-
-
-def _checked(handle: object) -> EPHandle:
-    if not isinstance(handle, EPHandle):
-        raise ValueError(f"handle is a {type(handle).__name__}: pass what this class's dispatch returned")
-    return handle
-
-
-def _unpacked(part: object) -> tuple[object, ...]:
-    return part if isinstance(part, tuple) else (part,)
-
-
-def _wait_for(event: EventOverlap | None) -> None:
-    EventOverlap(event).current_stream_wait()
-
-
-def _deliver(results: tuple[Any, ...], event: EventOverlap, is_deferred: bool) -> Any:
-    if not is_deferred:
-        return *results, event
-    event.register_hook_after_wait(lambda: results)
-    return event

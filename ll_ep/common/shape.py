@@ -6,6 +6,7 @@ import operator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -27,7 +28,12 @@ SCALE_TYPES = (torch.float32, torch.int32, torch.uint8, torch.float8_e8m0fnu)
 GivenTypes = tuple[torch.dtype, torch.dtype] | None
 
 
-LAYOUTS = ("expert-major", "expert-major with topk_weights", "token-major", "token-major with a slot")
+LAYOUTS = (
+    "expert-major",
+    "expert-major with topk_weights",
+    "token-major",
+    "token-major with a slot, or with a row back from each expert",
+)
 
 
 def _format_name(wire_format: Format, types: GivenTypes) -> str:
@@ -79,6 +85,17 @@ def experts_of(rank: int, ranks: int, experts: int) -> range:
     return range(first, first + share + (rank < fuller_ranks))
 
 
+class Compaction(NamedTuple):
+    """How a token-major dispatch returns its rows without holes, in one of DeepEP V2's layouts."""
+
+    rows: int  # That any routing fits in.
+    alignment: int
+    is_expanded: bool  # A token has a row for each of its local experts, grouped by expert.
+    returns_per_expert: bool  # Each of those rows comes back by itself.
+    zeroes_padding: bool
+    scale_column: int  # The words from one column of scales to the next, or 0 if they are row-major.
+
+
 @dataclass(frozen=True)
 class Shape:
     """All that is fixed about a dispatch, or about a combine, except its number of tokens."""
@@ -95,6 +112,7 @@ class Shape:
     is_weighted: bool = False  # Expert-major, with the weights at dispatch.
     is_in_place: bool = False  # Token-major, with the rows read where they land.
     absent_id: int = -1  # What a token-major dispatch returns for no expert of its rank.
+    compaction: Compaction | None = None
 
     @staticmethod
     def checked(
@@ -110,6 +128,7 @@ class Shape:
         is_weighted: bool = False,
         is_in_place: bool = False,
         absent_id: int = -1,
+        compaction: Compaction | None = None,
     ) -> Shape:
         return Shape(
             within("num_max_dispatch_tokens_per_rank", cap, 1, MAX_CAP, "send a larger batch in chunks"),
@@ -124,6 +143,7 @@ class Shape:
             is_weighted,
             is_in_place,
             within("absent_id", absent_id, -1, 2**31 - 1, "pass -1, or an id that is not this rank's"),
+            compaction,
         )
 
     def first_expert(self, rank: int) -> int:
@@ -141,8 +161,17 @@ class Shape:
         return self.order is RowOrder.TOKEN_MAJOR
 
     @property
+    def received_rows(self) -> int:
+        """Of a token-major dispatch's result."""
+        return self.compaction.rows if self.compaction else self.expert_rows
+
+    @property
+    def returns_per_expert(self) -> bool:
+        return self.compaction is not None and self.compaction.returns_per_expert
+
+    @property
     def returns_a_row_per_rank(self) -> bool:
-        return self.is_token_major or self.is_weighted
+        return self.is_weighted or (self.is_token_major and not self.returns_per_expert)
 
     @cached_property
     def value_bytes(self) -> int:
@@ -158,7 +187,9 @@ class Shape:
     @cached_property
     def signature(self) -> int:
         # Otherwise ranks may differ in top-k, since no shape depends on a peer's.
-        topk = self.topk if self.returns_a_row_per_rank else 0
-        layout = LAYOUTS[2 * self.is_token_major + (self.is_weighted or self.is_in_place)]
+        topk = self.topk if self.is_token_major or self.is_weighted else 0
+        layout = LAYOUTS[
+            2 * self.is_token_major + (self.is_weighted or self.is_in_place or self.returns_per_expert)
+        ]
         name, scale_bytes = _format_name(self.format, self.given_types), 4 * self.given_scale_words
         return SIGNATURE.pack(self.hidden, self.experts, self.cap, topk, scale_bytes, layout, name)

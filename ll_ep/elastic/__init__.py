@@ -1,1 +1,1 @@
-"""The dispatch and combine of DeepEP V2, made of normal mode and permute. See docs/deep-ep-programs.md."""
+"""The dispatch and combine of DeepEP V2, over both engines. See docs/deep-ep-programs.md."""

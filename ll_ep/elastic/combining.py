@@ -1,4 +1,4 @@
-"""A combine. The rows go back as a dispatch of their own, so that each token can sum them in V2's order."""
+"""A combine in normal mode. The rows go back as a dispatch, so that each token can sum them in V2's order."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from ..normal import calls as normal_calls
 from ..normal.config import Config
 from ..normal.engine import NormalEngine, Timing
 from ..permutation import Permutation, permute, unpermute
-from .handle import EPHandle
+from .handle import Expected, NormalWay
 from .labels import SERIAL, TOKEN, as_rows, sources_of
-
-OptionalTensor = torch.Tensor | None
+from .layout import OptionalTensor, weights_by_choice
 
 ECHOED = 2  # The first columns of a label, which return with its row.
 
@@ -20,27 +19,27 @@ def send_back(
     engine: NormalEngine,
     x: torch.Tensor,
     weights: OptionalTensor,
-    handle: EPHandle,
+    way: NormalWay,
     spare: int,
     config: Config,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows that come back, with `spare` more after them, and each one's label and weights."""
-    labels, grouped = handle._received.labels, handle._received.grouped
-    if grouped is not None and handle._expected.has_row_per_expert:
+    labels, grouped = way.received.labels, way.received.grouped
+    if grouped is not None and way.expected.has_row_per_expert:
         labels = permute(as_rows(labels), grouped)[0].view(torch.int32)
         weights = None if weights is None else weights[:, None]
     elif grouped is not None:
         x = unpermute(x, grouped)
-        weights = None if weights is None else _rows_of(weights, grouped.rows)
+        weights = None if weights is None else weights_by_choice(weights, grouped.rows)
     echo = labels[:, :ECHOED].float()
     sides = echo if weights is None else torch.cat([echo, weights.float()], 1)
     in_rank = sources_of(labels, engine.ranks)
-    no_counts, room = labels.new_zeros(engine.ranks), handle._expected.most_rows + spare
+    no_counts, room = labels.new_zeros(engine.ranks), way.expected.most_rows + spare
     if engine.start_call(mid_trip=True).nodes.count > 1:  # It also forwards for ranks that have more tokens.
-        most_terms = handle._expected.rows.shape[1]
-        if not handle._expected.has_row_per_expert:
+        most_terms = way.expected.rows.shape[1]
+        if not way.expected.has_row_per_expert:
             most_terms = min(most_terms, engine.ranks)
-        room = max(room, handle.num_max_tokens_per_rank * most_terms)
+        room = max(room, way.cap * most_terms)
     rows, _, sides, *_ = normal_calls.dispatch(
         engine, x, None, in_rank, no_counts, None, sides, 1, max(room, 1), config, Timing()
     )
@@ -48,10 +47,9 @@ def send_back(
 
 
 def add_up(
-    rows: torch.Tensor, sides: torch.Tensor, handle: EPHandle, biases: tuple[torch.Tensor, ...]
+    rows: torch.Tensor, sides: torch.Tensor, expected: Expected, biases: tuple[torch.Tensor, ...]
 ) -> tuple[torch.Tensor, OptionalTensor]:
     """The biases first and then each row at its last choice, in FP32."""
-    expected = handle._expected
     tokens = len(expected.rows)
     own = torch.arange(tokens, dtype=torch.int32, device=rows.device)[:, None]
     labels, weights = sides[expected.rows.clamp(min=0)].tensor_split([ECHOED], 2)
@@ -64,13 +62,8 @@ def add_up(
         rows[first : first + tokens] = bias
         columns.append(first + own)
     terms = torch.cat([*columns, expected.terms], 1)
-    sums = unpermute(rows, Permutation._of_terms(terms, is_lost, len(rows)))
+    sums = unpermute(rows, Permutation._of_terms(terms, len(rows), is_lost))
     if sides.shape[1] == ECHOED:
         return sums, None
     weights = weights[..., 0] if expected.has_row_per_expert else weights.diagonal(0, 1, 2)
     return sums, weights.where(expected.rows >= 0, 0).masked_fill(is_lost, torch.nan)
-
-
-def _rows_of(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Row -1 reads a zero."""
-    return torch.cat([values, values.new_zeros(1)])[rows]

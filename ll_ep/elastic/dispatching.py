@@ -1,38 +1,24 @@
-"""A dispatch. The labels, ids and weights go first, and the rows follow by their handle.
+"""A dispatch in normal mode. The labels, ids and weights go first, and the rows follow by their handle.
 
 Nothing here waits on the host unless it is asked to, so a CUDA graph can hold it.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..common.addresses import VECTOR_BYTES, align
 from ..common.shape import experts_of
+from ..low_latency.compact_fields import at_last_choice, describe_received, places_on_ranks, ranks_of, scan
 from ..normal import calls as normal_calls
 from ..normal.arguments import Rows
 from ..normal.config import Config
 from ..normal.engine import NormalEngine, Timing
 from ..permutation import Permutation, permute
-from .handle import EPHandle, Expected, Received
-from .labels import SOURCE, TOKEN, as_rows, new_labels, new_serial, sources_of
-
-OptionalTensor = torch.Tensor | None
-
-
-class Layout(NamedTuple):
-    """What a dispatch's caller asks of its results."""
-
-    experts: int
-    cap: int
-    alignment: int
-    is_expanded: bool
-    is_exact: bool  # The host waits for the sizes.
-    sums_on_ranks: bool  # A combine sums a token's expanded rows before they travel.
-    clears_unused: bool  # The rows after the last expert's padding are zeros too.
-    has_scales_by_column: bool
+from .handle import EPHandle, Expected, NormalWay, Received
+from .labels import SOURCE, TOKEN, as_rows, new_labels, new_serial
+from .layout import Layout, OptionalTensor, by_column
 
 
 def route(
@@ -47,25 +33,18 @@ def route(
     rows, local_ids, weights, aligned_counts, way, _ = normal_calls.dispatch(
         engine, sent, None, in_rank, per_expert, ids, weights, alignment, worst, config, Timing()
     )
-    is_ours = local_ids >= 0
-    labels = rows.view(torch.int32) * is_ours.any(1, keepdim=True)  # A spare row holds anything.
+    labels = rows.view(torch.int32) * (local_ids >= 0).any(1, keepdim=True)  # A spare row holds anything.
 
     grouped = None
     if layout.is_expanded:
         num_rows = Permutation.worst_rows(worst, ids.shape[1], local, alignment) if worst else None
         grouped = Permutation(local_ids, local, alignment=alignment, num_rows=num_rows)
-        counts, ends, slots = grouped.counts.clone(), grouped.offsets[:-1] + grouped.counts, grouped.rows
         if layout.is_exact:
             aligned_counts = grouped.offsets.diff().tolist()
-    else:
-        counts = labels.new_zeros(local + 1)  # The first is of the id -1.
-        counts = counts.index_add_(0, local_ids.flatten() + 1, labels.new_ones(local_ids.numel()))[1:]
-        ends = (counts + -counts % alignment).cumsum(0, dtype=torch.int32)
-        slots = torch.full_like(local_ids, -1, dtype=torch.int32)
-
-    source, topk = labels[:, SOURCE], ids.shape[1]
-    last_choice = (is_ours * torch.arange(topk, dtype=torch.int32, device=engine.device)).amax(1)
-    expected, places = _expect(ids, serial, layout, ranks)
+    fields = describe_received(
+        local_ids, labels[:, SOURCE], labels[:, TOKEN], grouped, ranks, local, cap, alignment
+    )
+    expected, places = _expect(ids, serial, layout, engine.rank, ranks)
     handle = EPHandle(
         layout.is_expanded,
         experts,
@@ -76,70 +55,50 @@ def route(
         len(labels),
         grouped.num_rows if grouped else len(labels),
         aligned_counts,
-        sources_of(labels, ranks).sum(0).cumsum(0, dtype=torch.int32),
-        ends,
-        counts,
-        torch.column_stack([source * cap + labels[:, TOKEN], source * topk + last_choice, slots]),
-        places.where(places < 0, places + engine.rank * cap),
-        way,
-        Received(local_ids, labels, grouped),
-        expected,
+        fields.rank_ends,
+        fields.expert_ends,
+        fields.counts,
+        fields.metadata,
+        places,
+        NormalWay(way, ids, cap, Received(local_ids, labels, grouped), expected),
     )
     return handle, weights
 
 
-def send_weights(
-    engine: NormalEngine, weights: torch.Tensor, handle: EPHandle, config: Config
-) -> torch.Tensor:
+def send_weights(engine: NormalEngine, weights: torch.Tensor, way: NormalWay, config: Config) -> torch.Tensor:
     """For a dispatch that repeats a handle's routing."""
-    received: torch.Tensor = send_rows(engine, as_rows(weights.float()), handle, config).view(torch.float32)
-    return received[:, : weights.shape[1]].where(handle._received.ids >= 0, 0)
+    received: torch.Tensor = send_rows(engine, as_rows(weights.float()), way, config).view(torch.float32)
+    return received[:, : weights.shape[1]].where(way.received.ids >= 0, 0)
 
 
-def send_rows(engine: NormalEngine, x: Rows, handle: EPHandle, config: Config) -> Any:
-    return normal_calls.dispatch(engine, x, handle._way, None, None, None, None, 1, 0, config, Timing())[0]
+def send_rows(engine: NormalEngine, x: Rows, way: NormalWay, config: Config) -> Any:
+    return normal_calls.dispatch(engine, x, way.routing, None, None, None, None, 1, 0, config, Timing())[0]
 
 
 def lay_out(
-    rows: Any, weights: OptionalTensor, handle: EPHandle, layout: Layout
+    rows: Any, weights: OptionalTensor, way: NormalWay, layout: Layout
 ) -> tuple[Rows, OptionalTensor, OptionalTensor]:
     """The received rows, ids and weights as the caller wants them."""
     ids = None
-    if (grouped := handle._received.grouped) is None or not layout.is_expanded:
-        ids = handle._received.ids.clone()  # vLLM makes them global in place.
+    if (grouped := way.received.grouped) is None or not layout.is_expanded:
+        ids = way.received.ids.clone()  # vLLM makes them global in place.
     else:
-        rows, weights = permute(rows, grouped, weights, clear_unused=layout.clears_unused)
-    if layout.has_scales_by_column and isinstance(rows, tuple) and rows[1].dim() == 2:
-        values, scales = rows
-        strides = 1, align(len(scales), VECTOR_BYTES // scales.itemsize)
-        rows = values, scales.new_empty_strided(scales.shape, strides).copy_(scales)
-    return rows, ids, weights
+        rows, weights = permute(rows, grouped, weights, clear_unused=layout.zeroes_padding)
+    return by_column(rows, layout), ids, weights
 
 
-def _expect(ids: torch.Tensor, serial: int, layout: Layout, ranks: int) -> tuple[Expected, torch.Tensor]:
-    """Also returns each token's place among those for a rank, at its last choice of that rank."""
+def _expect(
+    ids: torch.Tensor, serial: int, layout: Layout, rank: int, ranks: int
+) -> tuple[Expected, torch.Tensor]:
+    """Also returns the handle's dst_buffer_slot_idx."""
     is_bad = (ids < -1) | (ids >= layout.experts)
     ids = ids.masked_fill(is_bad, -1)
-    homes = _ranks_of(ids, layout.experts, ranks)
+    homes = ranks_of(ids, layout.experts, ranks)
     # Rows come back by rank, and from each in the order that it holds them: by token, or by expert and token.
-    by_rank = _scan(homes, ranks)
-    has_row_per_expert = layout.is_expanded and not layout.sums_on_ranks
-    returned = _scan(ids, layout.experts) if has_row_per_expert else by_rank
-    places = _at_last_choice(by_rank.rows) - by_rank.offsets[homes.clamp(min=0)]
-    terms, has_bad_id = _at_last_choice(returned.rows), is_bad.any(1, keepdim=True)
-    expected = Expected(serial, returned.rows, terms, has_bad_id, returned.num_rows, has_row_per_expert)
-    return expected, places.clamp(min=-1)
-
-
-def _scan(ids: torch.Tensor, count: int) -> Permutation:
-    return Permutation(ids, count, num_rows=Permutation.worst_rows(len(ids), ids.shape[1], count))
-
-
-def _ranks_of(ids: torch.Tensor, experts: int, ranks: int) -> torch.Tensor:
-    """The inverse of experts_of(). -1 stays."""
-    share, fuller_ranks = divmod(experts, ranks)
-    return torch.maximum(ids // (share + 1), (ids - fuller_ranks) // share)
-
-
-def _at_last_choice(rows: torch.Tensor) -> torch.Tensor:
-    return rows.masked_fill((rows[:, :, None] == rows[:, None, :]).triu(1).any(2), -1)
+    by_rank = scan(homes, ranks)
+    returned = scan(ids, layout.experts) if layout.returns_per_expert else by_rank
+    terms, has_bad_id = at_last_choice(returned.rows), is_bad.any(1, keepdim=True)
+    expected = Expected(
+        serial, returned.rows, terms, has_bad_id, returned.num_rows, layout.returns_per_expert
+    )
+    return expected, places_on_ranks(homes, by_rank, rank * layout.cap)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from ..low_latency.handle import TokenHandle
 from ..normal.base import NormalHandle
 from ..permutation import Permutation
 
@@ -30,9 +31,38 @@ class Expected(NamedTuple):
     has_row_per_expert: bool  # Or else for each rank.
 
 
+class NormalWay(NamedTuple):
+    """The routing of a dispatch that normal mode has carried."""
+
+    routing: NormalHandle
+    ids: torch.Tensor  # As sent.
+    cap: int
+    received: Received
+    expected: Expected
+
+    @property
+    def weights_size(self) -> tuple[int, ...]:
+        grouped = self.received.grouped
+        return (grouped.num_rows,) if grouped else tuple(self.received.ids.shape)
+
+
+class DecodeWay(NamedTuple):
+    """The same of the low-latency engine. Its tensors are those of a Compact."""
+
+    routing: TokenHandle
+    ids: torch.Tensor
+    metadata: torch.Tensor
+    choice_rows: torch.Tensor
+    weights_size: tuple[int, ...]
+
+    @property
+    def is_expanded(self) -> bool:
+        return len(self.weights_size) == 1
+
+
 @dataclass(eq=False, repr=False)
 class EPHandle:
-    """DeepEP's fields, which docs/deep-ep-programs.md lists. A combine reads none of their tensors."""
+    """DeepEP's fields, which docs/deep-ep-programs.md lists."""
 
     do_expand: bool
     num_experts: int
@@ -48,19 +78,17 @@ class EPHandle:
     num_unaligned_recv_tokens_per_expert: torch.Tensor
     recv_src_metadata: torch.Tensor
     dst_buffer_slot_idx: torch.Tensor
-    _way: NormalHandle
-    _received: Received
-    _expected: Expected
+    _way: NormalWay | DecodeWay
     token_metadata_at_forward: None = field(default=None, init=False)
     channel_linked_list: None = field(default=None, init=False)
 
-    def _tensors(self) -> list[torch.Tensor]:
-        """Those that a call on another stream must keep the allocator from reusing."""
-        grouped = self._received.grouped
-        parts = [
-            *(getattr(self, each.name) for each in fields(self)),
-            *self._received,
-            *self._expected,
-            *(vars(grouped).values() if grouped else ()),
-        ]
-        return [part for part in parts if isinstance(part, torch.Tensor)]
+    def _parts(self) -> list[object]:
+        """With the tensors that a call on another stream must keep the allocator from reusing."""
+        grouped = self._way.received.grouped if isinstance(self._way, NormalWay) else None
+        return [*vars(self).values(), *(vars(grouped).values() if grouped else ())]
+
+
+def checked_handle(handle: object) -> EPHandle:
+    if not isinstance(handle, EPHandle):
+        raise ValueError(f"handle is a {type(handle).__name__}: pass what this class's dispatch returned")
+    return handle

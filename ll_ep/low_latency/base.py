@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -25,6 +26,23 @@ class Tokens(NamedTuple):
     scales: torch.Tensor | None
     ids: torch.Tensor
     weights: torch.Tensor
+
+
+class Compact(NamedTuple):
+    """What a compact dispatch fills. It can receive ranks * cap tokens, and the spare ones' ints are -1."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None
+    ids: torch.Tensor | None  # [received tokens, top-k] local ones, unless the rows are expanded.
+    weights: torch.Tensor  # Of that shape, or one for each expanded row.
+    choice_rows: torch.Tensor  # int32 [received tokens, top-k]. Each local choice's row.
+    # DeepEP's fields. See compact_fields.py.
+    metadata: torch.Tensor
+    rank_ends: torch.Tensor
+    expert_ends: torch.Tensor
+    counts: torch.Tensor
+    places: torch.Tensor
+    kept_ids: torch.Tensor  # A copy of those that were sent.
 
 
 class Routing(Protocol):
@@ -95,6 +113,18 @@ class Backend(BaseBackend):
         """
 
     @abstractmethod
+    def dispatch_compact(
+        self,
+        plan: Plan,
+        sent: Tokens,
+        received: Compact,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+        deferred: bool,
+    ) -> tuple[Routing, SentCall]:
+        """The same for a plan that is compact."""
+
+    @abstractmethod
     def combine(
         self,
         plan: Plan,
@@ -107,11 +137,12 @@ class Backend(BaseBackend):
         spoils_out: bool,
         signals: Signals | None = None,
         sms: int | None = None,
+        biases: Sequence[torch.Tensor] = (),
     ) -> SentCall:
         """Send now. Its receive fills `out` and `waited_ns`.
 
         `choices` are the ids and weights. Token-major rows have none, and come as one expert's. With
-        `spoils_out`, `out` is dense, and NaN until it is filled.
+        `spoils_out`, `out` is dense, and NaN until it is filled. Token-major sums start from the `biases`.
         """
 
     @abstractmethod

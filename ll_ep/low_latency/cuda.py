@@ -6,6 +6,7 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 
 import torch
 
@@ -20,7 +21,7 @@ from ..common.addresses import VECTOR_BYTES, MaybeTensor, address_of, densified,
 from ..common.errors import Cause, Fault, log_mask
 from ..common.torch_internals import uninitialised, write_count
 from ..native import _kernels
-from .base import Backend, Tokens
+from .base import Backend, Compact, Tokens
 from .cuda_calls import Copy, CudaCall, HandleViews, counter_place
 from .layout import KINDS, BufferLayout, ScalesLayout, Stages, WireLayout
 from .plan import Plan, TensorLayout
@@ -168,11 +169,7 @@ class CudaBackend(Backend):
         deferred: bool,
     ) -> tuple[_kernels.Routing, CudaCall]:
         kernels, routing = self._start_dispatch(plan, sent.values.shape[0], deferred)
-        values, scales = (
-            densified(self._out_of_slots(sent.values), VECTOR_BYTES),
-            densified(self._out_of_slots(sent.scales), VECTOR_BYTES),
-        )
-        dense = Tokens(values, scales, sent.ids.contiguous(), sent.weights.float().contiguous())
+        dense = self._dense_tokens(sent)
         call = kernels.dispatch_tokens(
             routing.stream,
             routing.memory.data_ptr(),
@@ -180,11 +177,36 @@ class CudaBackend(Backend):
             routing.has_flags,
             ANY_SLOT if slot is None else slot,
             sent.ids.dtype is torch.int64,
-            values.shape[1] * values.itemsize,
+            sent.values.shape[1] * sent.values.itemsize,
             address_of(global_scale),
             *_addresses(dense),
             *_addresses(received),
             deferred,
+            *counter_place(cumulative_counts),
+            *counter_place(waited_ns),
+        )
+        tensors = routing.memory, *received, cumulative_counts, waited_ns
+        return routing, CudaCall(call, self.streams, routing.stream, tensors)
+
+    def dispatch_compact(
+        self,
+        plan: Plan,
+        sent: Tokens,
+        received: Compact,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+        deferred: bool,
+    ) -> tuple[_kernels.Routing, CudaCall]:
+        kernels, routing = self._start_dispatch(plan, sent.values.shape[0], deferred)
+        dense = self._dense_tokens(sent)
+        call = kernels.dispatch_compact(
+            routing.stream,
+            routing.memory.data_ptr(),
+            routing.tokens,
+            routing.has_flags,
+            sent.ids.dtype is torch.int64,
+            *_addresses(dense),
+            list(map(address_of, received)),
             *counter_place(cumulative_counts),
             *counter_place(waited_ns),
         )
@@ -203,6 +225,7 @@ class CudaBackend(Backend):
         spoils_out: bool,
         signals: Signals | None = None,
         sms: int | None = None,
+        biases: Sequence[torch.Tensor] = (),
     ) -> CudaCall:
         kernels, _ = self.kernels_for(plan)
         stream = self.streams.enter() if signals is None else self.streams.enter_beside()
@@ -225,20 +248,32 @@ class CudaBackend(Backend):
             routing.has_flags,
             address_of(epoch) or routing.memory.data_ptr() + _kernels.HANDLE_HEAD_BYTES,
             x.data_ptr(),
-            x.stride(0),
+            plan.shape.expert_rows * x.stride(1) if plan.shape.is_token_major else x.stride(0),
             x.stride(1),
             address_of(remote_rows),
             address_of(ids),
             ids is not None and ids.dtype is torch.int64,
             address_of(weights),
             sums.data_ptr(),
-            deferred or bool(copies),
+            deferred or bool(copies or biases),
             spoils_out,
             *counter_place(waited_ns),
             sms or (MAX_COUNT if signals is None else DEFAULT_SMS),
             *((0, 0, 1, 0) if signals is None else (signals.counters.data_ptr(), *signals[1:])),
         )
-        tensors = routing.memory, epoch, ids, weights, sums, out, waited_ns, *(choices or ())
+        if biases := [self._dense(each, each.dtype, copies, VECTOR_BYTES) for each in biases]:
+            sent.add_biases(biases[0].data_ptr(), biases[1].data_ptr() if len(biases) > 1 else 0)
+        tensors = (
+            routing.memory,
+            epoch,
+            ids,
+            weights,
+            sums,
+            out,
+            waited_ns,
+            *biases,
+            *(given for _, given in copies),
+        )
         return CudaCall(sent, self.streams, stream, tensors, copies, () if sums is out else [(out, sums)])
 
     def faults(self) -> list[Fault]:
@@ -348,8 +383,17 @@ class CudaBackend(Backend):
             rows.clone() if 0 <= rows.data_ptr() - self.runtime.region.local < self._layout.nbytes else rows
         )
 
-    def _dense(self, given: torch.Tensor, dtype: torch.dtype, copies: list[Copy]) -> torch.Tensor:
-        if given.dtype is dtype and given.is_contiguous():
+    def _dense_tokens(self, sent: Tokens) -> Tokens:
+        values, scales = (
+            densified(self._out_of_slots(sent.values), VECTOR_BYTES),
+            densified(self._out_of_slots(sent.scales), VECTOR_BYTES),
+        )
+        return Tokens(values, scales, sent.ids.contiguous(), sent.weights.float().contiguous())
+
+    def _dense(
+        self, given: torch.Tensor, dtype: torch.dtype, copies: list[Copy], alignment: int = 1
+    ) -> torch.Tensor:
+        if given.dtype is dtype and is_dense(given, alignment):
             return given
         copies.append((dense := self.empty(tuple(given.shape), (given.shape[1], 1), dtype), given))
         return dense

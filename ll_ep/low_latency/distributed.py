@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,8 @@ from ..comm.settings import Settings
 from ..comm.streams import StreamOrder
 from ..common.errors import Cause, Fault, Phase, error_for
 from . import formats, packing
-from .base import Backend, Tokens
+from .base import Backend, Compact, Tokens
+from .compact_unpacking import unpack_compact
 from .packing import TorchRouting
 from .plan import Plan
 from .shrinking import ShrinkingExchange
@@ -90,6 +91,21 @@ class DistributedBackend(Backend):
         deliver = partial(packing.unpack_tokens, routing, self.rank, received, cumulative_counts)
         return routing, TorchCall(self, arriving, waited_ns, deliver)
 
+    def dispatch_compact(
+        self,
+        plan: Plan,
+        sent: Tokens,
+        received: Compact,
+        cumulative_counts: torch.Tensor | None,
+        waited_ns: torch.Tensor | None,
+        deferred: bool,
+    ) -> tuple[TorchRouting, TorchCall]:
+        routing = self._route(plan, sent.ids, None)
+        received.kept_ids.copy_(sent.ids)
+        arriving = self._send(routing, *packing.pack_tokens(routing, sent, None), None)
+        deliver = partial(unpack_compact, routing, self.rank, received, cumulative_counts)
+        return routing, TorchCall(self, arriving, waited_ns, deliver)
+
     def combine(
         self,
         plan: Plan,
@@ -102,6 +118,7 @@ class DistributedBackend(Backend):
         spoils_out: bool,
         signals: Signals | None = None,
         sms: int | None = None,
+        biases: Sequence[torch.Tensor] = (),
     ) -> TorchCall:
         self._enter(beside=signals is not None)
         call = self._combine_calls + 1
@@ -113,7 +130,9 @@ class DistributedBackend(Backend):
         rows = formats.encode_for_combine(packing.rows_to_return(routing, x), plan.shape.format)
         arriving = self._exchange.start(header, rows, routing.rows_by_source)
         self._combine_calls = call
-        return TorchCall(self, arriving, waited_ns, partial(self._sum, plan, routing, call, choices, out))
+        return TorchCall(
+            self, arriving, waited_ns, partial(self._sum, plan, routing, call, choices, biases, out)
+        )
 
     def _sum(
         self,
@@ -121,6 +140,7 @@ class DistributedBackend(Backend):
         routing: TorchRouting,
         call: int,
         choices: tuple[torch.Tensor, torch.Tensor] | None,
+        biases: Sequence[torch.Tensor],
         out: torch.Tensor,
         returned: Arrival,
     ) -> None:
@@ -134,7 +154,9 @@ class DistributedBackend(Backend):
         matches = (ids[:, :, None] == routing.sent_to[:, None, :]) & (ids[:, :, None] != -1)
         is_bad = ~matches.any(2) & (ids != -1)
         self._note_bad_id(Phase.COMBINE_RECEIVE, call, ids, is_bad)
-        sums = packing.weighted_sum(routing, returned._replace(rows=decoded), matches, weights.float())
+        sums = packing.weighted_sum(
+            routing, returned._replace(rows=decoded), matches, weights.float(), biases
+        )
         out.copy_(sums.masked_fill_((is_bad.any(1) if choices else lacks_a_row)[:, None], torch.nan))
 
     def faults(self) -> list[Fault]:

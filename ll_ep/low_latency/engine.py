@@ -14,7 +14,7 @@ from ..comm.context import Context
 from ..common import checks, nvtx
 from ..common.errors import error_for
 from ..common.formats import Format, RowOrder
-from ..common.shape import GivenTypes, Shape
+from ..common.shape import Compaction, GivenTypes, Shape
 from ..common.torch_internals import never_traced
 from .base import Backend
 from .distributed import DistributedBackend
@@ -88,18 +88,21 @@ class LowLatencyEngine:
         is_weighted: bool = False,
         is_in_place: bool = False,
         absent_id: int = -1,
+        compaction: Compaction | None = None,
     ) -> Plan:
         rest = topk, wire_format, order, scale_words, given_types, is_weighted, is_in_place, absent_id
-        key = (cap, hidden, experts, rest)
+        key = (cap, hidden, experts, rest, compaction)
         if (plan := self._plans.get(key)) is None:
-            shape = Shape.checked(cap, hidden, self.ranks, experts, *rest)
+            shape = Shape.checked(cap, hidden, self.ranks, experts, *rest, compaction)
             self._plans[key] = plan = self._new_plan(shape)
         return plan
 
-    def combine_plan(self, dispatched: Plan, wire_format: Format) -> Plan:
-        if (plan := dispatched.combines.get(wire_format)) is None:
+    def combine_plan(self, dispatched: Plan, wire_format: Format, hidden: int = 0) -> Plan:
+        """A `hidden` below the dispatch's fits wherever that does."""
+        if (plan := dispatched.combines.get((wire_format, hidden))) is None:
             shape = replace(dispatched.shape, format=wire_format, given_scale_words=0, given_types=None)
-            dispatched.combines[wire_format] = plan = self._new_plan(shape)
+            shape = replace(shape, hidden=hidden or shape.hidden)
+            dispatched.combines[wire_format, hidden] = plan = self._new_plan(shape)
         return plan
 
     def _new_plan(self, shape: Shape) -> Plan:

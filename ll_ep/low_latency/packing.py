@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -47,7 +48,9 @@ def route(plan: Plan, call: int, ids: torch.Tensor, weights: torch.Tensor | None
     shape, valid = plan.shape, ids.clamp(min=-1)
     firsts = ids.new_tensor([shape.first_expert(rank) for rank in range(shape.ranks)])
     homes = torch.bucketize(valid.contiguous(), firsts, right=True) - 1
-    repeated = _is_repeat(homes if shape.returns_a_row_per_rank else valid)
+    answers = homes if shape.returns_a_row_per_rank else valid
+    # In DeepEP V2's order of a sum, a row counts as that of its last choice.
+    repeated = _is_repeat(answers.flip(1)).flip(1) if shape.compaction else _is_repeat(answers)
     return TorchRouting(
         plan,
         call,
@@ -90,6 +93,19 @@ def pack_tokens(
     return _address(routing, [*parts, *scales, routing.ids.clamp(min=-1).int(), sent.weights.float()])
 
 
+def split_tokens(routing: TorchRouting, rank: int, arrival: Arrival) -> tuple[torch.Tensor, ...]:
+    """The words of the values, scales, ids and weights, and each row's token and source.
+
+    Another rank's choice has the id -1 and the weight zero.
+    """
+    shape = routing.plan.shape
+    widths = [shape.value_bytes // 4, shape.scale_words, shape.topk, shape.topk, 1]
+    values, scales, ids, weights, tokens = arrival.rows.split(widths, dim=1)
+    sources = torch.repeat_interleave(tokens.new_tensor(arrival.rows_by_source))
+    is_local = (ids >= shape.first_expert(rank)) & (ids < shape.first_expert(rank + 1))
+    return values, scales, ids.where(is_local, -1), weights * is_local, tokens[:, 0], sources
+
+
 def unpack_tokens(
     routing: TorchRouting,
     rank: int,
@@ -99,24 +115,20 @@ def unpack_tokens(
 ) -> None:
     """`received` has absent ids and weights of zero so far."""
     shape = routing.plan.shape
-    widths = [shape.value_bytes // 4, shape.scale_words, shape.topk, shape.topk, 1]
-    values, scales, ids, weights, tokens = arrival.rows.split(widths, dim=1)
-    rows = (
-        torch.repeat_interleave(tokens.new_tensor(arrival.rows_by_source)).long() * shape.cap + tokens[:, 0]
-    )
-    is_local = (ids >= shape.first_expert(rank)) & (ids < shape.first_expert(rank + 1))
+    values, scales, ids, weights, tokens, sources = split_tokens(routing, rank, arrival)
+    rows = sources.long() * shape.cap + tokens
     received.values.view(torch.int32)[rows] = values
     if received.scales is not None:
         received.scales.view(torch.int32)[rows] = scales
-    received.ids[rows] = ids.where(is_local, shape.absent_id).to(received.ids.dtype)
-    received.weights.view(torch.int32)[rows] = weights * is_local
+    received.ids[rows] = ids.where(ids >= 0, shape.absent_id).to(received.ids.dtype)
+    received.weights.view(torch.int32)[rows] = weights
     routing.experts, routing.rows, routing.rows_by_source = (
         torch.zeros_like(rows),
         rows,
         arrival.rows_by_source,
     )
     if cumulative_counts is not None:
-        cumulative_counts.add_(_count_tokens(routing.plan, rank, ids.where(is_local, -1)))
+        cumulative_counts.add_(_count_tokens(routing.plan, rank, ids))
 
 
 def _count_tokens(plan: Plan, rank: int, ids: torch.Tensor) -> torch.Tensor:
@@ -206,7 +218,11 @@ def differs_from_dispatch(routing: TorchRouting, ids: torch.Tensor, weights: tor
 
 
 def weighted_sum(
-    routing: TorchRouting, arrival: Arrival, matches: torch.Tensor, weights: torch.Tensor
+    routing: TorchRouting,
+    arrival: Arrival,
+    matches: torch.Tensor,
+    weights: torch.Tensor,
+    biases: Sequence[torch.Tensor],
 ) -> torch.Tensor:
     """Rows return ordered by rank, token and k. `matches[t, k, j]` says that choice k was sent at j."""
     returned = arrival.rows
@@ -215,6 +231,8 @@ def weighted_sum(
     homes, matches = routing.homes.where(answered, -1), matches & answered[:, None, :]
     row_of = homes.flatten().argsort(stable=True).argsort().view_as(homes) - (homes < 0).sum()
     sums = weights.new_zeros(len(homes), returned.shape[1])
+    for bias in biases:
+        sums += bias
     for k in range(homes.shape[1]):
         tokens, sent_at = matches[:, k].nonzero(as_tuple=True)
         sums[tokens] += returned[row_of[tokens, sent_at]].float() * weights[tokens, k, None]

@@ -20,6 +20,11 @@ from .layout import SLOTS
 Results = Sequence[torch.Tensor | None]
 
 SIGNED_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+NAN_BITS = -1  # In every type of rows and scales that has a NaN.
+
+
+def bits_of(result: torch.Tensor) -> torch.Tensor:
+    return result.view(SIGNED_TYPES[result.itemsize])
 
 
 class Receipt:
@@ -70,8 +75,8 @@ class PendingCall:
             self._streams.enter()
             self._streams.protect(*results)
         with torch.inference_mode():
-            for result in results:  # All ones are NaN in every type of rows and scales that has one.
-                result.view(SIGNED_TYPES[result.itemsize]).fill_(-1)
+            for result in results:
+                bits_of(result).fill_(NAN_BITS)
 
 
 class PendingCalls:

@@ -53,14 +53,14 @@ def output_layouts(shape: Shape, experts: int) -> tuple[TensorLayout, TensorLayo
 def token_layouts(shape: Shape) -> tuple[TensorLayout, TensorLayout | None]:
     """The same of a token-major dispatch."""
 
-    def dense(row_bytes: int, dtype: torch.dtype) -> TensorLayout:
+    def dense(row_bytes: int, dtype: torch.dtype, column: int = 0) -> TensorLayout:
         width = row_bytes // dtype.itemsize
-        return TensorLayout((shape.expert_rows, width), (width, 1), dtype)
+        return TensorLayout((shape.received_rows, width), (1, column) if column else (width, 1), dtype)
 
     value_type, scale_type = shape.given_types or TOKEN_TYPES[shape.format]
-    return dense(shape.value_bytes, value_type), dense(
-        4 * shape.scale_words, scale_type
-    ) if scale_type else None
+    column = shape.compaction.scale_column if shape.compaction else 0
+    scales = dense(4 * shape.scale_words, scale_type, column) if scale_type else None
+    return dense(shape.value_bytes, value_type), scales
 
 
 class Plan:
@@ -83,7 +83,7 @@ class Plan:
             token_layouts(shape) if shape.is_token_major else output_layouts(shape, self.local_experts)
         )
         self.counts = TensorLayout((self.local_experts,), (1,), torch.int32)
-        self.combines: dict[Format, Plan] = {}  # A dispatch's, by the format of the rows that return.
+        self.combines: dict[tuple[Format, int], Plan] = {}  # A dispatch's, by the rows that return.
 
     def new_rows(self, empty: Allocate) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Room for a dispatch's values and scales."""

@@ -27,6 +27,7 @@ class HandleLayout:
     sources_offset: int
 
 class SentCall:
+    def add_biases(self, first: int, second: int, /) -> None: ...
     def receive(self, stream: int, /) -> None: ...
 
 class Plan:
@@ -76,6 +77,24 @@ class Plan:
         received_ids: int,
         received_weights: int,
         is_deferred: bool,
+        cumulative: int,
+        cumulative_stride: int,
+        waited: int,
+        waited_stride: int,
+        /,
+    ) -> SentCall: ...
+    def dispatch_compact(
+        self,
+        stream: int,
+        handle: int,
+        tokens: int,
+        has_flags: bool,
+        wide_ids: bool,
+        values: int,
+        scales: int,
+        ids: int,
+        weights: int,
+        received: list[int],
         cumulative: int,
         cumulative_stride: int,
         waited: int,

@@ -34,6 +34,13 @@ class Timing(NamedTuple):
     previous_event: EventOverlap | None = None
     async_finish: bool = False
 
+    def checked(self) -> Timing:
+        if not isinstance(self.previous_event, EventOverlap | None):
+            raise ValueError(
+                f"previous_event is a {type(self.previous_event).__name__}: pass Buffer.capture()"
+            )
+        return self
+
 
 class NormalEngine:
     """Servers pass a large num_nvl_bytes to buffers that never use it, so the memory waits for a call."""
@@ -115,9 +122,7 @@ class NormalEngine:
         work: Callable[[], tuple[Result, Iterable[torch.Tensor | None]]],
     ) -> tuple[Result, EventOverlap]:
         """`work` returns its result, and the tensors in it that the caller's stream will use."""
-        previous_event, async_finish = timing
-        if previous_event is not None and not isinstance(previous_event, EventOverlap):
-            raise ValueError(f"previous_event is a {type(previous_event).__name__}: pass Buffer.capture()")
+        previous_event, async_finish = timing.checked()
         after = previous_event or EventOverlap()
         with torch.no_grad():
             if backend.streams is None or (after.event is None and not async_finish):

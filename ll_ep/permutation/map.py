@@ -97,10 +97,11 @@ class Permutation(RowMap):
         return self
 
     @classmethod
-    def _of_terms(cls, rows: torch.Tensor, is_lost: torch.Tensor, num_rows: int) -> Permutation:
+    def _of_terms(cls, rows: torch.Tensor, num_rows: int, is_lost: torch.Tensor | None = None) -> Permutation:
         """Only for `unpermute`, which then sums any `rows`, and gives NaN for the tokens that are lost."""
         self = cls._filled(rows, rows.new_empty(1), rows.new_empty(2), 1, num_rows)
-        self._marked_rows = rows.masked_fill(is_lost, LOST_ROW)
+        if is_lost is not None:
+            self._marked_rows = rows.masked_fill(is_lost, LOST_ROW)
         return self
 
     @staticmethod

@@ -56,7 +56,7 @@ class Reference:
             free = [row + (expert in ids) for expert, row in enumerate(free)]
         return slots
 
-    def check_dispatch(self, results, alignment, is_expanded, is_exact):
+    def check_dispatch(self, results, alignment, is_expanded, is_exact, has_zero_padding=False):
         rows, ids, weights, handle = results
         values, scales, weights = (
             None if each is None else each.cpu() for each in (*parts_of(rows), weights)
@@ -75,7 +75,8 @@ class Reference:
         if is_expanded:
             padding = unused[: sum(padded)]
             assert ids is None and not weights[: len(padding)][padding].any()
-            assert not bits(values)[: len(padding)][padding].any()
+            for part in (values, scales) if has_zero_padding else ():
+                assert part is None or not bits(part.contiguous())[: len(padding)][padding].any()
         else:
             assert (
                 ids[:count].tolist() == [local for *_, local in self.received] and (ids[count:] == -1).all()
@@ -97,6 +98,7 @@ class Reference:
             ]
             for row, (source, token, local) in enumerate(self.received)
         ]
+        assert (handle.recv_src_metadata[count:] == -1).all()
         assert handle.dst_buffer_slot_idx.tolist() == self._places_on_ranks()
         assert {each.dtype for each in (handle.recv_src_metadata, handle.dst_buffer_slot_idx)} == {
             torch.int32
@@ -139,4 +141,6 @@ class Reference:
         return sums
 
     def _add_up(self, terms):
-        return sum((term.float() for term in terms), torch.zeros(self.case.hidden)).bfloat16()
+        return sum(
+            (term.float() for term in terms), torch.zeros(self.case.hidden, dtype=torch.float32)
+        ).bfloat16()

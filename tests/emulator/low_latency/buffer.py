@@ -70,6 +70,12 @@ class WaitsForEachCall:
 
 
 def emulated_buffer(kernels, monkeypatch, nbytes):
+    launch_on_the_emulator(kernels, monkeypatch)
+    return WaitsForEachCall(make_local_buffers(1, nbytes, device="cpu")[0], kernels)
+
+
+def launch_on_the_emulator(kernels, monkeypatch):
+    """For the low-latency calls of the buffers that are made afterwards."""
     from ll_ep.low_latency import cuda, usual
 
     kernels.reset(0, False)
@@ -93,12 +99,22 @@ def emulated_buffer(kernels, monkeypatch, nbytes):
         cuda, "DeviceRuntime", lambda *given: Runtime(kernels, size_for=given[3], open_endpoint=given[5])
     )
 
+    class CallThatWaits(cuda.CudaCall):
+        def __init__(self, *parts):
+            super().__init__(*parts)
+            assert not kernels.run(0)
+
+        def receive(self):
+            super().receive()
+            assert not kernels.run(0)
+
+    monkeypatch.setattr(cuda, "CudaCall", CallThatWaits)
+
     def open_backend(context):
         device, timeout_ns = SimpleNamespace(index=0), int(SECONDS * 1e9)
         settings = SimpleNamespace(
-            nbytes=nbytes, shrink=False, usable_sms=4, timeout_ns=timeout_ns, device=device
+            nbytes=context.settings.nbytes, shrink=False, usable_sms=4, timeout_ns=timeout_ns, device=device
         )
         return cuda.CudaBackend(context.rendezvous, settings, streams)
 
     monkeypatch.setattr(engine, "_open_backend", open_backend)
-    return WaitsForEachCall(make_local_buffers(1, nbytes, device="cpu")[0], kernels)

@@ -36,8 +36,12 @@ class Cluster:
         flagged=(),
         hooks=True,
         finds_races=True,
+        cap=CAP,
+        experts=EXPERTS,
+        topk=TOPK,
     ):
         kernels.reset(edit, finds_races)
+        self.cap, self.experts, self.topk = cap, experts, topk
         self.hidden, self.flagged, self.hooks = hidden, flagged, hooks
         self.kernels, self.seed, self.ranks, self.checks = kernels, seed, range(ranks), []
         self.generator = torch.Generator().manual_seed(seed)
@@ -71,7 +75,8 @@ class Cluster:
         return [rank for rank in self.ranks if rank not in self.silent]
 
     def shape(self, wire_format, order=RowOrder.EXPERT_MAJOR, **options):
-        return Shape.checked(CAP, self.hidden, len(self.ranks), EXPERTS, TOPK, wire_format, order, **options)
+        sizes = self.cap, self.hidden, len(self.ranks), self.experts, self.topk
+        return Shape.checked(*sizes, wire_format, order, **options)
 
     def plans(self, shape):
         layouts = WireLayout.of(shape), ScalesLayout.of(shape)

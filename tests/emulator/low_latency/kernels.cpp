@@ -1,8 +1,11 @@
 // The kernels that are built ahead, as one file, since their headers take longer to compile than they do.
 #include "internode_ll/combine_recv.cu"
+#include "internode_ll/combine_recv_biased.cu"
 #include "internode_ll/combine_send.cu"
 #include "internode_ll/combine_send_recv.cu"
 #include "internode_ll/combine_send_signalled.cu"
+#include "internode_ll/compact_recv.cu"
+#include "internode_ll/compact_send.cu"
 #include "internode_ll/dispatch_recv.cu"
 #include "internode_ll/dispatch_send.cu"
 #include "internode_ll/dispatch_send_recv.cu"

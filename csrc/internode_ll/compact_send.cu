@@ -1,0 +1,49 @@
+// A compact dispatch travels as a token-major one does. Only its handle differs.
+#include "internode_ll/compact_answers.cuh"
+#include "internode_ll/token_send.cuh"
+
+namespace ll_ep::internode_ll {
+
+struct CompactChoices {
+  static constexpr bool kBlanksOutputs = false;
+
+  Answer answer;
+
+  __device__ __forceinline__ CompactChoices(const TokenSend& params, int token, int expert, int peer)
+      : answer(params.window, params.shape, token, expert, peer) {}
+
+  __device__ __forceinline__ bool comes_back() const { return answer.comes_back; }
+  __device__ __forceinline__ uint32_t return_row(const TokenSend&, uint32_t, int) const {
+    return answer.return_row;
+  }
+
+  // The caller may change its own ids once the call has returned.
+  __device__ __forceinline__ static void keep(const TokenSend& params, uint32_t index, RawId id) {
+    params.picks.write_id(index, params.ids.whole(id));
+  }
+};
+
+template <typename Vector, Delivery kDelivery>
+__global__ void __launch_bounds__(kRoomyWarps* kWarpSize, 1)
+    compact_send(const __grid_constant__ TokenSend params) {
+  if constexpr (kIsBuilt<kDelivery>)
+    send_token_major<UnchangedRows<Vector, kDelivery>, kDelivery, CompactChoices>(params);
+}
+
+static auto compact_send_for(int vector_bytes, bool has_flags) {
+  if (has_flags) return compact_send<uint4, Delivery::kFlags>;
+  return vector_bytes == sizeof(uint4) ? compact_send<uint4, Delivery::kStamps>
+                                       : compact_send<uint2, Delivery::kStamps>;
+}
+
+void launch_compact_send(const Launcher& launcher, TokenSend params, bool has_flags) {
+  const Grid grid = size_token_send(params, launcher.max_sms, has_flags);
+  launcher.launch(compact_send_for(params.shape.vector_bytes(), has_flags), grid, params);
+}
+
+void preload_compact_send() {
+  for (const bool has_flags : {false, true}) preload(compact_send_for(sizeof(uint4), has_flags));
+  preload(compact_send_for(sizeof(uint2), false));
+}
+
+}  // namespace ll_ep::internode_ll
