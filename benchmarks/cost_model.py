@@ -18,18 +18,29 @@ NIC_BYTES_PER_US, NVLINK_BYTES_PER_US = 45_000, 160_000
 NETWORK_LATENCY_US, NVLINK_LATENCY_US, EXTRA_KERNEL_US = 5, 2, 2
 # Send and receive at 8 ranks, from docs/performance.md.
 KERNELS_US = {"dispatch": 14.1, "combine": 21.3}
-EXTRA_KERNELS = {"dispatch": 4, "combine": 3}
-LEAST_PART_BYTES = 32 << 10
+EXTRA_KERNELS = {"dispatch": 3, "combine": 2}
+LEAST_PART_BYTES, NVLINK_SPEEDUP = 32 << 10, 5  # As the kernels have them.
 # Published by DeepEP, for H800 with a 400 Gb/s NIC each.
 DEEP_EP_US = {8: (77, 114), 16: (118, 195), 32: (155, 273), 64: (173, 314), 256: (194, 360)}
 
 
+def rows_for(experts: int) -> float:
+    """The tokens that choose any of that many."""
+    return TOKENS * (1 - comb(EXPERTS - experts, TOPK) / comb(EXPERTS, TOPK))
+
+
+def bytes_to_one_node(shape: Shape, to_one_peer: float) -> float:
+    """Of a bundle."""
+    row_bytes, experts = WireLayout.of(shape).row_bytes, shape.local_experts(0)
+    routing = to_one_peer - rows_for(experts) * row_bytes
+    return rows_for(RANKS_PER_NODE * experts) * row_bytes + RANKS_PER_NODE * routing
+
+
 def bytes_to_one_peer(shape: Shape) -> dict[str, float]:
     wire = WireLayout.of(shape)
-    chosen = 1 - comb(EXPERTS - shape.local_experts(0), TOPK) / comb(EXPERTS, TOPK)
     entries = TOKENS * TOPK / shape.ranks
     return {
-        "dispatch": TOKENS * chosen * wire.row_bytes
+        "dispatch": rows_for(shape.local_experts(0)) * wire.row_bytes
         + wire.entries_offset
         + entries * ROUTING_BYTES_PER_CHOICE,
         "combine": entries * WireLayout.of(replace(shape, format=Format.BF16)).row_bytes,
@@ -42,13 +53,19 @@ def row(ranks: int) -> list[str]:
     layout = replace(BufferLayout.holding(shape), networked=remote > 0)
     megabytes, messages, latencies = [], [], []
     for kind, size in bytes_to_one_peer(shape).items():
-        parts = min(ceil(size / LEAST_PART_BYTES), Stages.of(layout, remote).parts) if remote else 0
-        latency = NVLINK_LATENCY_US + (RANKS_PER_NODE - 1) * size / NVLINK_BYTES_PER_US
+        on_node = NVLINK_LATENCY_US + (RANKS_PER_NODE - 1) * size / NVLINK_BYTES_PER_US
+        latency, sent, puts = on_node, 0.0, 0
         if remote:
-            extra = NETWORK_LATENCY_US + EXTRA_KERNELS[kind] * EXTRA_KERNEL_US
-            latency = max(latency, extra + remote * size / NIC_BYTES_PER_US)
-        megabytes.append(f"{remote * size / 1e6:.1f}")
-        messages.append(f"{remote * (parts + 2)}")  # With a message header and a credit.
+            stages = Stages.of(layout, [rank - rank % RANKS_PER_NODE for rank in range(ranks)], 0)
+            sent, puts = remote * size, remote * (min(ceil(size / LEAST_PART_BYTES), stages.parts) + 1)
+            extra: float = NETWORK_LATENCY_US + EXTRA_KERNELS[kind] * EXTRA_KERNEL_US
+            bundles = stages.remote_nodes * bytes_to_one_node(shape, size)
+            if kind == "dispatch" and sent * (1 - 1 / NVLINK_SPEEDUP) - bundles >= stages.least_saved_bytes:
+                extra += stages.remote_nodes * (on_node - NVLINK_LATENCY_US) + NVLINK_LATENCY_US
+                sent, puts = bundles, stages.remote_nodes
+            latency = max(latency, extra + sent / NIC_BYTES_PER_US)
+        megabytes.append(f"{sent / 1e6:.1f}")
+        messages.append(f"{puts + remote}")  # With a credit for each peer.
         latencies.append(f"{KERNELS_US[kind] + latency:.0f}")
     memory = [f"{replace(layout, shrink=True).nbytes / 2**20:,.0f}"]
     published = [str(us) for us in DEEP_EP_US.get(ranks, ())]

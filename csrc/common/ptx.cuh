@@ -92,6 +92,13 @@ __device__ __forceinline__ Words<uint64_t> acquire_between_blocks(const Words<ui
 
 __device__ __forceinline__ void fence_between_blocks() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// Returns how many blocks have come before. The last to come sees all that the others did before they came.
+__device__ __forceinline__ uint32_t count_arrival(uint32_t* counter) {
+  uint32_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+  return earlier;
+}
+
 // Pairs with the release by which another kernel on this GPU publishes its results.
 __device__ __forceinline__ uint32_t acquire_between_kernels(const uint32_t* source) {
   uint32_t value;

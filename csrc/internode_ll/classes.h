@@ -25,6 +25,7 @@ inline void bind_classes(py::module_& module) {
       .def_property_readonly("handles", &Plan::handles)
       .def_property_readonly("remote_rows_bytes", &Plan::remote_rows_bytes)
       .def("has_flags", &Plan::has_flags)
+      .def("has_bundles", &Plan::has_bundles)
       .def("rows_in_place", &Plan::rows_in_place)
       .def("dispatch", &Plan::dispatch, WithoutGil())
       .def("dispatch_tokens", &Plan::dispatch_tokens, WithoutGil())

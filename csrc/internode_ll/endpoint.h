@@ -1,6 +1,8 @@
 // A buffer as the host holds it, made from Python's layout.
 #pragma once
 
+#include <array>
+
 #include "comm/region_binding.h"
 #include "internode_ll/kernels.h"
 
@@ -12,7 +14,7 @@ inline Lines lines(const py::handle& object, const char* name) {
 
 // Built at run time, from network.nvshmem.cu.
 struct NetworkKernels {
-  CUfunction wait_kernel, put_dispatch, put_combine;
+  CUfunction wait_kernel, put_dispatch, put_bundles, put_combine;
 };
 
 // One rank's buffer on one device.
@@ -24,6 +26,7 @@ struct Endpoint {
   CellLayout cells{};
   int most_flagged_bytes = 0;  // That may return to this rank in cells. Zero if it cannot use flags.
   NetworkWindow network{};
+  int least_saved_bytes = 0;  // For a dispatch to go in bundles.
   NetworkKernels network_kernels{};
   Launcher launcher;
 
@@ -37,7 +40,9 @@ struct Endpoint {
               lines(layout, "combine_slot_bytes"),
               lines(layout, "writer_region_bytes")};
     network.mailboxes = reinterpret_cast<RemoteMailbox*>(window.mailboxes + kKinds * window.ranks);
-    require_room("control words", offset_of(network.mailboxes + kKinds * window.ranks),
+    network.forwarding.mailboxes =
+        reinterpret_cast<ForwardingMailbox*>(network.mailboxes + kKinds * window.ranks);
+    require_room("control words", offset_of(network.forwarding.mailboxes + window.ranks),
                  field<int64_t>(layout, "cells_offset"));
     const DeviceGuard guard(device);
     launcher = {device, max_sms, runs_hopper_code(device), nullptr};
@@ -56,14 +61,23 @@ struct Endpoint {
     preload_combine_recv();
     preload_combine_recv_biased();
     preload_wait_kernel();
-    preload_route_messages();
   }
 
-  void connect(const py::object& layout, const py::object& stages, Address wait_kernel, Address put_dispatch,
-               Address put_combine) {
-    network = {network.mailboxes, field(stages, "remote_peers"), field(stages, "parts"),
-               lines(layout, "staging_offset"), lines(stages, "stage_bytes")};
-    network_kernels = {at<CUfunc_st>(wait_kernel), at<CUfunc_st>(put_dispatch), at<CUfunc_st>(put_combine)};
+  void connect(const py::object& layout, const py::object& stages, const std::array<Address, 4>& kernels) {
+    network.remote_peers = field(stages, "remote_peers"), network.parts = field(stages, "parts");
+    network.staging = lines(layout, "staging_offset"), network.staging_size = lines(layout, "staging_bytes");
+    network.stage_sizes[kDispatch] = lines(stages, "dispatch_stage_bytes");
+    network.stage_sizes[kCombine] = lines(stages, "combine_stage_bytes");
+    network.forwarding = {network.forwarding.mailboxes,
+                          field(stages, "node_size"),
+                          field(stages, "remote_nodes"),
+                          field(stages, "forwarded_parts"),
+                          network.staging + lines(stages, "bundles_offset"),
+                          lines(stages, "bundle_bytes"),
+                          network.staging_size};
+    least_saved_bytes = field(stages, "least_saved_bytes");
+    const auto kernel = [&](int index) { return at<CUfunc_st>(kernels[index]); };
+    network_kernels = {kernel(0), kernel(1), kernel(2), kernel(3)};
   }
 
   MailboxField masks() const { return {offset_of(&window.mailboxes->masked), sizeof(Mailbox)}; }
@@ -77,16 +91,22 @@ struct Endpoint {
     return on_stream;
   }
 
+  WaitKernel wait_of(Phase phase, const Handle& handle, Epoch* epoch, Expected expected,
+                     Counters<int64_t> waited_ns = {}) const {
+    return {window, network, phase, epoch, handle.remote_routes, waited_ns, expected.may_have_bundles};
+  }
+
   // Launches the wait kernel of a phase, if this buffer has them.
-  void wait_for_peers(Address stream, Phase phase, const Handle& handle, Epoch* epoch,
+  void wait_for_peers(Address stream, Phase phase, const Handle& handle, Epoch* epoch, Expected expected,
                       Counters<int64_t> waited_ns = {}) const {
     if (!network.remote_peers && !window.writer_region) return;
-    const WaitKernel params{window, network, phase, epoch, handle.remote_routes, waited_ns};
-    if (network.remote_peers) {
-      on(stream).launch(network_kernels.wait_kernel, wait_kernel_grid(), params);
-    } else {
-      launch_wait_kernel(on(stream), params);
-    }
+    const WaitKernel params = wait_of(phase, handle, epoch, expected, waited_ns);
+    if (!network.remote_peers) return launch_wait_kernel(on(stream), params);
+    // Peers may have far more tokens than this rank, so its own have no say.
+    const bool forwards = phase == Phase::kDispatchReceive && expected.may_have_bundles;
+    const int blocks =
+        std::min(forwards ? network.remote_peers * network.forwarding.parts : 1, launcher.max_sms);
+    on(stream).launch(network_kernels.wait_kernel, wait_kernel_grid(blocks), params);
   }
 
  private:

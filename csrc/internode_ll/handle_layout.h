@@ -12,10 +12,7 @@ class HandleLayout {
   // The epoch and the receipt come first. The epoch of the first combine follows them.
   static constexpr int kHeadBytes = sizeof(Epoch) + sizeof(uint64_t);
 
-  HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers)
-      : has_remote_peers_(remote_peers),
-        message_size_(lines_for(sizeof(PackedMessage)) + shape.rows_offset +
-                      lines_for(cap * sizeof(uint16_t))) {
+  HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers) : has_remote_peers_(remote_peers) {
     take(kHeadBytes + sizeof(Epoch));
     sent_ = take(sizeof(Sent) * cap * shape.topk.value);
     ranges_ = take(sizeof(int64_t) * shape.local_experts * ranks);
@@ -24,7 +21,7 @@ class HandleLayout {
     remote_routes_ = take(sizeof(RemoteRoutes) * ranks);
     summands_ = take(shape.is_weighted * sizeof(Summand) * shape.max_routes);
     choices_ = take(shape.is_weighted * sizeof(Pick) * cap * shape.topk.value);
-    outbox_ = take(size_t{kLineBytes} * message_size_ * remote_peers);
+    outbox_ = take(size_t{kLineBytes} * shape.rows_offset * remote_peers);
   }
 
   size_t bytes() const { return bytes_; }
@@ -43,9 +40,7 @@ class HandleLayout {
             reinterpret_cast<Pick*>(base + choices_)};
   }
 
-  Outbox outbox_of(const Handle& handle) const {
-    return {reinterpret_cast<char*>(handle.epoch) + outbox_, message_size_};
-  }
+  char* outbox_of(const Handle& handle) const { return reinterpret_cast<char*>(handle.epoch) + outbox_; }
 
  private:
   static Lines lines_for(size_t bytes) { return (bytes + kLineBytes - 1) / kLineBytes; }
@@ -57,7 +52,6 @@ class HandleLayout {
   }
 
   bool has_remote_peers_;
-  Lines message_size_;
   size_t bytes_ = 0, sent_, ranges_, sources_, routes_, remote_routes_, summands_, choices_, outbox_;
 };
 

@@ -14,6 +14,7 @@ struct Expected {
   int routes;
   int most_routes;  // If every rank had as many tokens as the cap allows.
   bool has_flags;
+  bool may_have_bundles;
 };
 
 void launch_dispatch_send(const Launcher& launcher, DispatchSend params, bool has_flags);
@@ -27,7 +28,6 @@ void launch_combine_send_signalled(const Launcher& launcher, CombineSend params)
 void launch_combine_recv(const Launcher& launcher, CombineRecv params, Expected expected);
 void launch_combine_recv_biased(const Launcher& launcher, BiasedCombineRecv params, Expected expected);
 void launch_wait_kernel(const Launcher& launcher, const WaitKernel& params);
-void launch_route_messages(const Launcher& launcher, const RouteMessages& params);
 
 // For calls with flags. Each launches nothing, and returns false, if its call needs two kernels.
 bool launch_dispatch_send_recv(const Launcher& launcher, SendRecv<DispatchSend, DispatchRecv> params,
@@ -64,9 +64,8 @@ void preload_combine_send_signalled();
 void preload_combine_recv();
 void preload_combine_recv_biased();
 void preload_wait_kernel();
-void preload_route_messages();
 
-inline Grid wait_kernel_grid() { return Grid::of(1, kMaxRanks / kWarpSize); }
+inline Grid wait_kernel_grid(int blocks = 1) { return Grid::of(blocks, kMaxRanks / kWarpSize); }
 
 // A block of this many leaves each thread more registers, for kernels that do more beside holding a piece.
 constexpr int kRoomyWarps = 24;

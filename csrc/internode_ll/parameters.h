@@ -226,34 +226,29 @@ struct WaitKernel {
   Epoch* epoch;
   RemoteRoutes* remote_routes;
   Counters<int64_t> waited_ns;
+  bool may_have_bundles;  // Some number of tokens of this call's shape goes in bundles.
 };
 
-struct RouteMessages {
-  Window window;
-  NetworkWindow network;
-  Shape shape;
-  Handle handle;
-  Outbox outbox;
-  Ids ids;
-  const float* weights;
-  int tokens;
-};
+constexpr int kPutWarps = 16;
 
 struct PutDispatch {
   Window window;
   NetworkWindow network;
   Shape shape;
   Handle handle;
-  Outbox outbox;
+  char* outbox;  // Room for each remote peer's routing.
+  Ids ids;
+  const float* weights;
+  int tokens;
+  int parts;  // The items of work for each remote peer.
   Divisor row_size;
 };
 
 struct PutCombine {
-  Window window;
-  NetworkWindow network;
+  WaitKernel wait;
+  bool waits;  // No wait kernel has come before it.
   Shape shape;
   Handle handle;
-  const Epoch* epoch;
   ExpertRows x;
   char* remote_rows;
   Divisor row_size;

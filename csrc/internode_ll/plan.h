@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "internode_ll/bundle_choice.h"
 #include "internode_ll/flag_choice.h"
 #include "internode_ll/handle_layout.h"
 #include "internode_ll/sent_call.h"
@@ -20,6 +21,7 @@ class Plan {
                 field<uint32_t>(scales, "tile_stride")},
         handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers),
         flags_(endpoint, shape_),
+        bundles_(endpoint, shape_, field(shape, "cap")),
         absent_id_(field(shape, "absent_id")),
         compact_(compact_receive_of(shape)) {}
 
@@ -29,6 +31,8 @@ class Plan {
 
   // A dispatch and its combine must be given the same answer.
   bool has_flags(int tokens, bool is_deferred) const { return flags_.has_flags(tokens, is_deferred); }
+
+  bool has_bundles(int tokens) const { return bundles_.has_bundles(tokens); }
 
   // Room for a combine's rows to wait in until they are put.
   size_t remote_rows_bytes() const {
@@ -79,7 +83,7 @@ class Plan {
     if (!is_deferred && expected.has_flags &&
         launch_dispatch_send_recv(endpoint_.on(stream), {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
+    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
     launch_dispatch_send(endpoint_.on(stream), send, expected.has_flags);
     put_dispatch(stream, handle, choices, nullptr, tokens);
     return {endpoint_, receive, handle.epoch, expected};
@@ -130,7 +134,7 @@ class Plan {
     if (!is_deferred && expected.has_flags &&
         launch_token_send_recv(endpoint_.on(stream), {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
+    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
     launch_token_send(endpoint_.on(stream), send, expected.has_flags);
     put_dispatch(stream, handle, choices, at<float>(weights), tokens);
     return {endpoint_, receive, handle.epoch, expected};
@@ -146,6 +150,7 @@ class Plan {
     const Window& window = endpoint_.window;
     const Handle handle = handles_.at(at(memory));
     const Ids choices{at<int>(ids), wide_ids};
+    const Expected expected = expect(tokens, has_flags);
     TokenSend send{window,
                    shape_,
                    handle,
@@ -172,10 +177,10 @@ class Plan {
                    at<int>(places)};
     receive.cumulative_counts = {at<int>(cumulative), cumulative_stride};
     receive.waited_ns = {at<int64_t>(waited), waited_stride};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch);
+    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
     launch_compact_send(endpoint_.on(stream), send, has_flags);
     put_dispatch(stream, handle, choices, at<float>(weights), tokens);
-    return {endpoint_, receive, handle.epoch, expect(tokens, has_flags)};
+    return {endpoint_, receive, handle.epoch, expected};
   }
 
   SentCall combine(Address stream, Address memory, int tokens, bool has_flags, Address epoch, Address x,
@@ -215,17 +220,20 @@ class Plan {
     if (!is_deferred && !signals && expected.has_flags &&
         launch_combine_send_recv(launcher, {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    endpoint_.wait_for_peers(stream, Phase::kCombineSend, handle, send.epoch);
     // Remote peers come first, since the network is the slower link, unless the send has to ready their rows.
     const bool puts_first = !signals && !remote_rows;
-    if (puts_first) put_combine(launcher, send);
+    // Where a mask can be lifted, all parts of a message must be put or none, so the verdict has to come
+    // first.
+    const bool put_waits = puts_first && endpoint_.network.remote_peers && !window.writer_region;
+    if (!put_waits) endpoint_.wait_for_peers(stream, Phase::kCombineSend, handle, send.epoch, expected);
+    if (puts_first) put_combine(launcher, send, put_waits);
     if (signals) {
       launch_combine_send_signalled(launcher, send);
     } else {
       launch_combine_send(launcher, send, expected);
     }
     // After the last signal, the GEMM has no more use for its SMs.
-    if (!puts_first) put_combine(signals ? endpoint_.on(stream) : launcher, send);
+    if (!puts_first) put_combine(signals ? endpoint_.on(stream) : launcher, send, false);
     return {endpoint_, receive, send.epoch, expected};
   }
 
@@ -307,30 +315,34 @@ class Plan {
     const Window& window = endpoint_.window;
     const NetworkWindow& network = endpoint_.network;
     if (!network.remote_peers) return;
+    const bool has_bundles = bundles_.has_bundles(tokens);
+    const int most_lines = shape_.rows_offset + tokens * shape_.row_size;
+    // A bundle's parcel is an item of its own, and each of its other blocks has a whole node's share to pack.
+    const int parts = has_bundles
+                          ? 1 + std::clamp(network.parts / 4, 1, 4)
+                          : std::min(network.parts, ceil_div(most_lines, network.least_part(kDispatch)));
+    const NetworkKernels& kernels = endpoint_.network_kernels;
     const Launcher launcher = endpoint_.on(stream);
-    const Outbox outbox = handles_.outbox_of(handle);
-    launch_route_messages(launcher, {window, network, shape_, handle, outbox, ids, weights, tokens});
-    launcher.launch(endpoint_.network_kernels.put_dispatch, put_grid(launcher),
-                    PutDispatch{window, network, shape_, handle, outbox, Divisor(shape_.row_size)});
+    launcher.launch(has_bundles ? kernels.put_bundles : kernels.put_dispatch, put_grid(launcher, parts),
+                    PutDispatch{window, network, shape_, handle, handles_.outbox_of(handle), ids, weights,
+                                tokens, parts, Divisor(shape_.row_size)});
   }
 
-  void put_combine(const Launcher& launcher, const CombineSend& send) const {
-    const Window& window = endpoint_.window;
-    const NetworkWindow& network = endpoint_.network;
-    if (!network.remote_peers) return;
-    launcher.launch(endpoint_.network_kernels.put_combine, put_grid(launcher),
-                    PutCombine{window, network, shape_, send.handle, send.epoch, send.x, send.remote_rows,
-                               Divisor(shape_.row_size)});
+  void put_combine(const Launcher& launcher, const CombineSend& send, bool waits) const {
+    if (!endpoint_.network.remote_peers) return;
+    launcher.launch(endpoint_.network_kernels.put_combine, put_grid(launcher, endpoint_.network.parts),
+                    PutCombine{endpoint_.wait_of(Phase::kCombineSend, send.handle, send.epoch, {}), waits,
+                               shape_, send.handle, send.x, send.remote_rows, Divisor(shape_.row_size)});
   }
 
-  Grid put_grid(const Launcher& launcher) const {
-    const NetworkWindow& network = endpoint_.network;
-    return Grid::of(std::min(network.remote_peers * network.parts, launcher.max_sms), Grid::kMaxWarps);
+  Grid put_grid(const Launcher& launcher, int parts) const {
+    return Grid::of(std::min(endpoint_.network.remote_peers * parts, launcher.max_sms), kPutWarps);
   }
 
   Expected expect(int tokens, bool has_flags) const {
     const int ranks = endpoint_.window.ranks, per_token = shape_.is_token_major() ? ranks : shape_.topk.value;
-    return {tokens * per_token, static_cast<int>(shape_.expert_rows) / ranks * per_token, has_flags};
+    return {tokens * per_token, static_cast<int>(shape_.expert_rows) / ranks * per_token, has_flags,
+            bundles_.may_have_bundles()};
   }
 
   Endpoint endpoint_;
@@ -338,6 +350,7 @@ class Plan {
   Scales scales_;
   HandleLayout handles_;
   FlagChoice flags_;
+  BundleChoice bundles_;
   int absent_id_;
   CompactRecv compact_;
 };

@@ -30,27 +30,32 @@ class SentCall {
   void launch(Address, Received) const {}
 
   void launch(Address stream, const DispatchRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
+    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, expected_,
+                             params.waited_ns);
     launch_dispatch_recv(endpoint_.on(stream), params, expected_);
   }
 
   void launch(Address stream, const TokenRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
+    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, expected_,
+                             params.waited_ns);
     launch_token_recv(endpoint_.on(stream), params, expected_);
   }
 
   void launch(Address stream, const CompactRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, params.waited_ns);
+    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, expected_,
+                             params.waited_ns);
     launch_compact_recv(endpoint_.on(stream), params);
   }
 
   void launch(Address stream, const BiasedCombineRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, params.waited_ns);
+    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, expected_,
+                             params.waited_ns);
     launch_combine_recv_biased(endpoint_.on(stream), params, expected_);
   }
 
   void launch(Address stream, const CombineRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, params.waited_ns);
+    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, expected_,
+                             params.waited_ns);
     launch_combine_recv(endpoint_.on(stream), params, expected_);
   }
 

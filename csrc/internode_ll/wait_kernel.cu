@@ -6,7 +6,7 @@
 namespace ll_ep::internode_ll {
 
 __global__ void __launch_bounds__(kMaxRanks, 1) wait_kernel(const __grid_constant__ WaitKernel params) {
-  PeerWaiter<NoNetwork>(params).run();
+  wait_and_forward<NoNetwork>(params);
 }
 
 void launch_wait_kernel(const Launcher& launcher, const WaitKernel& params) {

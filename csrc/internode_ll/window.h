@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/region.h"
-#include "internode_ll/network_protocol.h"
+#include "internode_ll/bundle.h"
 
 namespace ll_ep::internode_ll {
 
@@ -38,11 +38,19 @@ struct NetworkWindow {
   int remote_peers;
   int parts;  // The most blocks that pack for one peer.
   Lines staging;
-  Lines stage_size;
+  Lines staging_size;  // Of one kind and slot.
+  Lines stage_sizes[kKinds];
+  Forwarding forwarding;
 
   // No stage moves from call to call, so one peer's credit frees it.
   LL_EP_PORTABLE Lines stage(Kind kind, int slot, int remote_index, int part) const {
-    return staging + (((kind * kSlots + slot) * remote_peers + remote_index) * parts + part) * stage_size;
+    return staging + (kind * kSlots + slot) * staging_size +
+           (remote_index * parts + part) * stage_sizes[kind];
+  }
+
+  // Below 32 KiB, another message costs more than another block saves.
+  LL_EP_PORTABLE Lines least_part(Kind kind) const {
+    return stage_sizes[kind] < 256 ? stage_sizes[kind] : 256;
   }
 };
 

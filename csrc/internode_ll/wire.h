@@ -8,6 +8,9 @@
 
 namespace ll_ep::internode_ll {
 
+// A token's number has 16 bits.
+constexpr int kMaxTokens = 1 << 16;
+
 // Marks a route whose token came in cells, and whose row returns in cells.
 constexpr uint32_t kInCells = 1u << 31;
 
@@ -181,27 +184,6 @@ struct Handle {
 
   LL_EP_PORTABLE uint32_t* route_count() const { return reinterpret_cast<uint32_t*>(receipt); }
   LL_EP_PORTABLE uint32_t* nan_slices() const { return route_count() + 1; }
-};
-
-// A dispatch's message for one remote peer. Its routing, and then the token of each row, follow at once.
-struct alignas(kLineBytes) PackedMessage {
-  uint32_t entries;
-  uint32_t rows;
-  uint32_t first_return_row;
-
-  LL_EP_PORTABLE char* routing() { return reinterpret_cast<char*>(this + 1); }
-  LL_EP_PORTABLE uint16_t* tokens(const Shape& shape) {
-    return advance<uint16_t>(routing(), shape.rows_offset);
-  }
-};
-
-struct Outbox {
-  char* base;
-  Lines message_size;
-
-  LL_EP_PORTABLE PackedMessage& operator[](int remote_index) const {
-    return *advance<PackedMessage>(base, remote_index * message_size);
-  }
 };
 
 }  // namespace ll_ep::internode_ll

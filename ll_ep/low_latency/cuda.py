@@ -28,7 +28,12 @@ from .plan import Plan, TensorLayout
 from .signals import DEFAULT_SMS, MAX_COUNT, Signals
 
 NETWORK_SOURCE = "internode_ll/network.nvshmem.cu"
-NETWORK_KERNELS = ["ll_ep_network_wait_kernel", "ll_ep_put_dispatch", "ll_ep_put_combine"]
+NETWORK_KERNELS = [
+    "ll_ep_network_wait_kernel",
+    "ll_ep_put_dispatch",
+    "ll_ep_put_bundles",
+    "ll_ep_put_combine",
+]
 MASK_POLL_S = 0.2
 ANY_SLOT = -1
 
@@ -71,7 +76,7 @@ class CudaBackend(Backend):
         )
         if region.network is not None and region.remote_peers:
             kernels = region.network.load(NETWORK_SOURCE, NETWORK_KERNELS)
-            endpoint.connect(layout, Stages.of(layout, len(region.remote_peers)), *kernels)
+            endpoint.connect(layout, Stages.of(layout, region.nodes, region.rank), kernels)
         return endpoint
 
     def kernels_for(self, plan: Plan) -> tuple[_kernels.Plan, HandleViews]:

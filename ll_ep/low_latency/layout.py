@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -183,15 +184,51 @@ class BufferLayout:
 
 @dataclass(frozen=True)
 class Stages:
-    """How one rank divides its staging: among its remote peers, and the blocks that pack for each."""
+    """How one rank divides its staging: among its remote peers, and the blocks that pack for each.
+
+    A dispatch's ends in two bundles for each remote node: the one that leaves, and the one that lands.
+    """
 
     remote_peers: int
     parts: int
-    stage_bytes: int
+    dispatch_stage_bytes: int
+    combine_stage_bytes: int
+    node_size: int  # Zero if there are no bundles.
+    remote_nodes: int
+    forwarded_parts: int
+    bundles_offset: int
+    bundle_bytes: int
+
+    # A dispatch goes in bundles if that saves this much on the network. docs/protocol.md has the reason.
+    least_saved_bytes: ClassVar[int] = 256 << 10
 
     @staticmethod
-    def of(layout: BufferLayout, remote_peers: int) -> Stages:
+    def of(layout: BufferLayout, nodes: Sequence[int], rank: int) -> Stages:
+        """`nodes` has, for each rank, the first rank of its node."""
+        size = nodes.count(nodes[rank])
+        remote_peers = len(nodes) - size
         parts = min(max(PUT_BLOCKS // remote_peers, 1), MOST_PARTS)
-        return Stages(
-            remote_peers, parts, layout.staging_bytes // (remote_peers * parts * LINE_BYTES) * LINE_BYTES
+        is_regular = (
+            all(first == each - each % size for each, first in enumerate(nodes)) and not len(nodes) % size
         )
+        # A masked forwarder may write at any later time, and to other sources' inboxes.
+        has_bundles = is_regular and size > 1 and not layout.shrink
+        remote_nodes = remote_peers // size if has_bundles else 0
+        half = (layout.staging_bytes - remote_peers * parts * LINE_BYTES) // 2
+        bundle_bytes = has_bundles * min(2 * layout.inbox_bytes, _share(half, 2 * remote_nodes or 1))
+        bundles_offset = layout.staging_bytes - 2 * remote_nodes * bundle_bytes
+        return Stages(
+            remote_peers,
+            parts,
+            _share(bundles_offset, remote_peers * parts),
+            _share(layout.staging_bytes, remote_peers * parts),
+            has_bundles * size,
+            remote_nodes,
+            max(parts // 2, 1),
+            bundles_offset,
+            bundle_bytes,
+        )
+
+
+def _share(nbytes: int, among: int) -> int:
+    return nbytes // (among * LINE_BYTES) * LINE_BYTES

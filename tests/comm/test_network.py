@@ -64,8 +64,8 @@ def test_a_combine_that_outgrows_the_staging_goes_in_rounds(rank, shrink):
     case = Case(hidden=2048, experts=32, topk=8, cap=300, tokens=(300,))
     buffer = rank.buffer(case, enable_shrink=shrink, max_sms=7)
     layout = replace(BufferLayout.within(case.hint(rank.size), rank.size), shrink=shrink, networked=True)
-    stages = Stages.of(layout, rank.size - rank.ranks_per_node)
-    assert case.cap * case.topk * 2 * case.hidden > stages.parts * stages.stage_bytes
+    stages = Stages.of(layout, buffer._low_latency.backend.runtime.region.nodes, rank.index)
+    assert case.cap * case.topk * 2 * case.hidden > stages.parts * stages.combine_stage_bytes
     assert 0 <= buffer.nbytes - layout.nbytes <= 4096
     for seed in range(3):
         batches = replace(case, experts=8, seed=seed).batches(rank.size)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 CSRC = Path(__file__).parents[2] / "csrc"
 
 LINK = r"(?:(?:\w+\.)?link_?|peer_link\([\w.]+\))"
-ADDRESS = r"\(((?:[^()]|\([^()]*\))*)\)"
+ADDRESS = r"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"
 NOTHING = "void()"
 # Each kind of ordering, and what an edit puts in its place.
 BETWEEN_RANKS = {
@@ -29,6 +29,17 @@ WITHIN_A_GPU = {
     rf"ptx::acquire_between_blocks{ADDRESS}": {"relaxed": r"ptx::load_relaxed(\1)"},
     r"__syncthreads\(\)": {"deleted": NOTHING, "for one warp": "__syncwarp()"},
     r"__syncwarp\(\)": {"deleted": NOTHING},
+}
+OVER_A_NETWORK = {
+    r"__syncthreads_or\(is_live\)": {"only a vote": "gpu::any_in_block(is_live, false)"},
+    r"__threadfence\(\)": {"deleted": NOTHING},
+    rf"ptx::count_arrival{ADDRESS}": {"relaxed": r"atomicAdd(\1, 1)"},
+    r"nvshmem_uint64_test\(as_word\(word\), NVSHMEM_CMP_EQ, value\)": {
+        "a plain load": "ptx::load_relaxed(word) == value"
+    },
+    r"Link\(window_\)\.equals\(.*, epoch\)": {"not tested": "true"},
+    rf"link\.has_reached{ADDRESS}|message\.wait_for_credit\(\)": {"not awaited": "true"},
+    rf"protocol_\.link\.block_put{ADDRESS}": {"not blocking": r"protocol_.link.block_start_put(\1)"},
 }
 FLAG_CHECKS = {
     r"flag_in\(cell\(i\)\) == flag": {

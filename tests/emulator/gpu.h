@@ -138,6 +138,11 @@ inline const std::vector<uint64_t>& meet_warp(uint64_t value) {
   return meet(warp->meeting, kLanes, lane(), value);
 }
 
+inline bool any_in_block(bool vote, bool is_barrier) {
+  const auto& votes = meet(warp->block->meeting, blockDim.x, threadIdx.x, vote, is_barrier);
+  return std::count(votes.begin(), votes.end(), 1);
+}
+
 template <typename To, typename From>
 To bits_as(From from) {
   To to{};
@@ -199,10 +204,7 @@ inline unsigned __reduce_or_sync(unsigned, unsigned value) {
   return std::accumulate(values.begin(), values.end(), uint64_t{0}, std::bit_or<>());
 }
 
-inline bool __syncthreads_or(bool vote) {
-  const auto& votes = gpu::meet(gpu::warp->block->meeting, blockDim.x, threadIdx.x, vote, true);
-  return std::count(votes.begin(), votes.end(), 1);
-}
+inline bool __syncthreads_or(bool vote) { return gpu::any_in_block(vote, true); }
 inline bool __syncthreads_and(bool vote) { return !__syncthreads_or(!vote); }
 inline void __syncthreads() { __syncthreads_or(false); }
 

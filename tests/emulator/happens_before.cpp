@@ -12,9 +12,8 @@ namespace {
 
 constexpr size_t kArenaBytes = 16 << 20, kWordBytes = 4;
 
-// For each thread, the time of its last access that is ordered before the holder. Null knows of none.
-using Times = std::vector<uint32_t>;
-using Clock = std::shared_ptr<const Times>;
+// Agents take these threads in turn. Two that share one count as ordered, so there are many.
+constexpr int kAgents = 256, kNoRank = -1;
 
 // What a strong write hands to the acquire that reads it.
 struct Release {
@@ -52,7 +51,12 @@ std::unordered_map<uintptr_t, Release> releases;
 uint32_t now;
 std::string first_race;
 
+int agents, acting = -1;
+
+int running_rank() { return acting < 0 ? gpu::warp->block->rank : kNoRank; }
+
 int running() {
+  if (acting >= 0) return acting;
   return gpu::warp->block->rank * rank_threads + gpu::warp->block->index * block_threads + threadIdx.x;
 }
 
@@ -61,13 +65,20 @@ void join(Times& times, const Clock& clock) {
     std::transform(times.begin(), times.end(), clock->begin(), times.begin(), max<uint32_t, uint32_t>);
 }
 
+Clock joined(const Clock& one, const Clock& other) {
+  if (!one || !other || one == other) return one ? one : other;
+  Times times = *one;
+  join(times, other);
+  return std::make_shared<const Times>(std::move(times));
+}
+
 // All that these threads have done or know of.
 Clock clock_of(int first, int count) {
   Times times(threads.size());
-  const Times* joined = nullptr;
+  const Times* last = nullptr;
   for (int thread = first; thread < first + count; ++thread) {
-    if (const Clock& clock = threads[thread].clock; clock.get() != joined)
-      join(times, clock), joined = clock.get();
+    if (const Clock& clock = threads[thread].clock; clock.get() != last)
+      join(times, clock), last = clock.get();
     times[thread] = now;
   }
   ++now;
@@ -75,6 +86,7 @@ Clock clock_of(int first, int count) {
 }
 
 std::string name_of(int thread) {
+  if (thread >= static_cast<int>(threads.size()) - kAgents) return "a NIC";
   return "thread " + std::to_string(thread % block_threads) + " of block " +
          std::to_string(thread % rank_threads / block_threads) + " on rank " +
          std::to_string(thread / rank_threads);
@@ -123,10 +135,10 @@ void reset(int ranks, int blocks, int threads_per_block) {
   gpu::on_barrier = barrier;
   std::fill_n(arena, used, 0);
   std::fill_n(histories, used, History{});
-  used = 0, now = 1;
+  used = 0, now = 1, agents = 0;
   names.clear(), releases.clear(), first_race.clear();
   accesses.assign(1, {});
-  threads.assign(ranks * rank_threads, {});
+  threads.assign(ranks ? ranks * rank_threads + kAgents : 0, {});
 }
 
 char* allocate(const std::string& name, size_t bytes, size_t alignment, size_t first_checked) {
@@ -146,12 +158,10 @@ void strong_read(const void* address, size_t bytes, Scope acquires) {
   Thread& thread = threads[running()];
   for (size_t word = 0; word < bytes; word += kWordBytes) {
     const Release& release = releases[reinterpret_cast<uintptr_t>(address) + word];
-    const bool is_same_gpu = release.rank == gpu::warp->block->rank;
+    const bool is_same_gpu = release.rank == running_rank();
     const Clock& clock = is_same_gpu ? release.to_gpu : release.to_system;
     if (!clock || clock == thread.last_acquired || (!is_same_gpu && acquires != Scope::kSystem)) continue;
-    Times times = *clock;
-    join(times, thread.clock);
-    thread.clock = std::make_shared<const Times>(std::move(times));
+    thread.clock = joined(clock, thread.clock);
     thread.last_acquired = clock;
   }
 }
@@ -172,15 +182,44 @@ void weak_access(const void* address, size_t bytes, bool writes) { record(addres
 void release_fence(Scope scope) {
   if (threads.empty()) return;
   Release& release = threads[running()].release;
-  release.rank = gpu::warp->block->rank;
+  release.rank = running_rank();
   release.to_gpu = clock_of(running(), 1);
   if (scope == Scope::kSystem) release.to_system = release.to_gpu;
+}
+
+void releasing_write(const void* address, size_t bytes, Scope scope) {
+  if (threads.empty()) return;
+  const Release fenced = threads[running()].release;
+  release_fence(scope);
+  strong_write(address, bytes);
+  threads[running()].release = fenced;
 }
 
 void end_kernel(int rank) {
   if (threads.empty()) return;
   std::fill_n(threads.begin() + rank * rank_threads, rank_threads,
               Thread{clock_of(rank * rank_threads, rank_threads)});
+}
+
+Agent::Agent() : index_(threads.size() - 1 - agents++ % kAgents) {}
+
+void Agent::follow_what_is_fenced() {
+  if (!threads.empty()) clock_ = joined(clock_, threads[running()].release.to_gpu);
+}
+
+void Agent::follow_earlier_barriers() {
+  if (!threads.empty()) clock_ = joined(clock_, threads[running()].clock);
+}
+
+void Agent::precede_the_running_thread() const {
+  if (!threads.empty()) threads[running()].clock = joined(clock_, threads[running()].clock);
+}
+
+void Agent::act(const std::function<void()>& step) {
+  if (threads.empty()) return step();
+  threads[acting = index_] = {clock_};
+  step();
+  clock_ = clock_of(index_, 1), acting = -1;
 }
 
 // The kernels are compiled with -fsanitize=thread, and linked with these in place of the sanitizer.

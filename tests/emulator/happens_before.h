@@ -6,12 +6,19 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 namespace happens_before {
 
 enum class Scope { kNone, kGpu, kSystem };
+
+// For each thread, the time of its last access that is ordered before the holder. Null knows of none.
+using Times = std::vector<uint32_t>;
+using Clock = std::shared_ptr<const Times>;
 
 // Forgets all memory, and makes room for this many threads. With no ranks, nothing is tracked.
 void reset(int ranks, int blocks, int threads_per_block);
@@ -26,6 +33,8 @@ const std::string& race();
 void strong_read(const void* address, size_t bytes, Scope acquires);
 void strong_write(const void* address, size_t bytes);
 void release_fence(Scope scope);
+// Unlike a fence, it does nothing for later writes.
+void releasing_write(const void* address, size_t bytes, Scope scope);
 
 // For the copy engine and the NIC, whose accesses count as those of the thread that starts them.
 void weak_access(const void* address, size_t bytes, bool writes);
@@ -33,5 +42,23 @@ void weak_access(const void* address, size_t bytes, bool writes);
 std::function<void()> start_strong_write(const void* address, size_t bytes);
 
 void end_kernel(int rank);
+
+// A NIC's work on one message, as a thread of its own.
+class Agent {
+ public:
+  Agent();
+
+  // These three order it against the thread that is running.
+  void follow_what_is_fenced();
+  void follow_earlier_barriers();
+  void precede_the_running_thread() const;
+
+  // Meanwhile it counts as the thread that is running.
+  void act(const std::function<void()>& step);
+
+ private:
+  int index_;
+  Clock clock_;
+};
 
 }  // namespace happens_before

@@ -6,8 +6,8 @@ from ll_ep.common.errors import Cause
 from ll_ep.common.formats import Format
 from ll_ep.low_latency import layout
 
-from .low_latency.build import SOURCES
-from .low_latency.cluster import Cluster, ExpertTrip, TokenTrip
+from .low_latency.build import NETWORK_FILES, SOURCES
+from .low_latency.cluster import COMBINE, Cluster, ExpertTrip, TokenTrip
 
 
 def round_trips(cluster):
@@ -56,7 +56,7 @@ def round_trips_without_rank_0(cluster):
 
 def rank_0_stops_and_rank_1_has_masked_it(cluster):
     """Both write to one slot on rank 2, whose credit alone puts rank 1's rows behind those of rank 0."""
-    cluster.kernels.mask_in_combine(cluster.endpoints[1], 0)
+    cluster.kernels.mask(cluster.endpoints[1], COMBINE, 0)
     first, second = (ExpertTrip(cluster).receive() for _ in range(2))
     first.combine().combine()
     cluster.silent = {0}
@@ -143,7 +143,13 @@ def test_the_silent_rank_alone_is_masked(kernels, program, shrink):
 
 
 @pytest.mark.parametrize(
-    "edit", [edit for edit in SOURCES.edits if "unchecked" not in edit.name], ids=lambda edit: edit.name
+    "edit",
+    [
+        edit
+        for edit in SOURCES.edits
+        if "unchecked" not in edit.name and not edit.name.startswith(NETWORK_FILES)
+    ],
+    ids=lambda edit: edit.name,
 )
 def test_weakening_any_ordering_makes_a_race(kernels, edit):
     usual = [(program, {}) for program in PROGRAMS]
@@ -159,9 +165,8 @@ def test_weakening_any_ordering_makes_a_race(kernels, edit):
 
 def test_every_ordering_in_the_protocol_is_edited():
     """One that is spelled in a new way needs a pattern in edits.py."""
-    assert not SOURCES.find_in_the_rest(
-        r"[.:]\w*(?:acquire|release|fence)\w*|__threadfence\w*|__sync\w+|\basm\b"
-    )
+    orderings = r"[.:]\w*(?:acquire|release|fence)\w*|__threadfence\w*|__sync\w+\(\w*|\basm\b"
+    assert SOURCES.find_in_the_rest(orderings) == ["__syncthreads_or(may"]  # That one is only a vote.
 
 
 @pytest.mark.parametrize(

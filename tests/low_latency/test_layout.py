@@ -115,10 +115,15 @@ def test_every_shape_fits_across_nodes_and_when_shrinking():
         else:
             returned = shape.cap * shape.topk * wire.row_bytes
             assert returned <= buffer.shared_rows_bytes <= buffer.combine_slot_bytes - returned
-        for remote_peers in {1, shape.ranks // 2, shape.ranks - 1} - {0, shape.ranks}:
-            stages = Stages.of(buffer, remote_peers)
-            assert 0 < remote_peers * stages.parts * stages.stage_bytes <= buffer.staging_bytes
-            assert stages.stage_bytes % 128 == buffer.staging_offset % 128 == buffer.staging_bytes % 128 == 0
+        for size in {1, 2, shape.ranks // 2, shape.ranks - 1} & set(range(1, shape.ranks)):
+            stages = Stages.of(buffer, [rank - rank % size for rank in range(shape.ranks)], 0)
+            count, bundles = stages.remote_peers * stages.parts, 2 * stages.remote_nodes * stages.bundle_bytes
+            assert 0 < count * stages.combine_stage_bytes <= buffer.staging_bytes
+            assert 0 < count * stages.dispatch_stage_bytes <= stages.bundles_offset
+            assert stages.bundles_offset + bundles == buffer.staging_bytes >= 2 * bundles
+            assert bool(stages.node_size) == (size > 1 and shape.ranks % size == 0 and not buffer.shrink)
+            sizes = stages.dispatch_stage_bytes, stages.combine_stage_bytes, stages.bundle_bytes
+            assert not any(each % 128 for each in (*sizes, buffer.staging_offset, buffer.staging_bytes))
 
 
 def test_the_cells_take_at_most_10_mib_and_end_within_the_hint():

@@ -78,7 +78,7 @@ def launch_on_the_emulator(kernels, monkeypatch):
     """For the low-latency calls of the buffers that are made afterwards."""
     from ll_ep.low_latency import cuda, usual
 
-    kernels.reset(0, False)
+    kernels.reset(1, 0, False)
     allocated = []  # As torch's allocator does for queued kernels, this keeps them from being reused.
 
     def empty(size, strides, dtype):

@@ -9,9 +9,17 @@ from pathlib import Path
 
 import pybind11
 
-from ..edits import BETWEEN_RANKS, FLAG_CHECKS, WITHIN_A_GPU, EditedSources
+from ..edits import BETWEEN_RANKS, FLAG_CHECKS, OVER_A_NETWORK, WITHIN_A_GPU, EditedSources
 
 HERE = Path(__file__).parent
+NETWORK_FILES = (
+    "comm/nvshmem_link.cuh",
+    "internode_ll/network_protocol.h",
+    "internode_ll/put_messages.cuh",
+    "internode_ll/put_bundles.cuh",
+    "internode_ll/forwarder.cuh",
+    "internode_ll/wanted_tokens.cuh",
+)
 SOURCES = EditedSources(
     (
         "internode_ll/handshake.cuh",
@@ -19,13 +27,15 @@ SOURCES = EditedSources(
         "internode_ll/protocol.h",
         "comm/peer_link.cuh",
         "internode_ll/flags.cuh",
+        *NETWORK_FILES,
     ),
-    BETWEEN_RANKS | WITHIN_A_GPU | FLAG_CHECKS,
+    BETWEEN_RANKS | WITHIN_A_GPU | FLAG_CHECKS | OVER_A_NETWORK,
 )
 
 
 def _for_the_host(text):
-    text = re.sub(r"#include <cuda\w*\.h>", "", text)
+    text = re.sub(r"#include <(cuda|cooperative)\w*\.h>", "", text)
+    text = re.sub(r"#include <device/nvshmem\w*\.h>", '#include "nvshmem.h"', text)
     text = re.sub(
         r"extern __shared__ (\w+) (\w+)\[\];",
         r'auto* \2 = static_cast<\1*>(streams::shared_variable("\2", 0));',
@@ -41,7 +51,7 @@ def _for_the_host(text):
 def build(folder):
     """Returns the module of module.cpp."""
     copy = SOURCES.copy_to(folder / "csrc")
-    for path in [*copy.glob("internode_ll/*"), *copy.glob("common/*")]:
+    for path in [*copy.glob("internode_ll/*"), *copy.glob("common/*"), *copy.glob("comm/*")]:
         path.write_text(_for_the_host(path.read_text()))
 
     folders = (HERE, HERE.parent, copy, pybind11.get_include(), sysconfig.get_path("include"))
@@ -60,6 +70,7 @@ def build(folder):
     flags = {
         "../happens_before": ["-O3"],
         "streams": ["-O2"],
+        "nic": ["-O1"],
         "module": ["-O0", *for_kernels],
         "kernels": ["-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", *for_kernels],
     }

@@ -9,18 +9,24 @@ import torch
 from ll_ep.common.errors import Cause, Fault
 from ll_ep.common.formats import Format, RowOrder
 from ll_ep.common.shape import Shape
-from ll_ep.low_latency.layout import BufferLayout, ScalesLayout, WireLayout
+from ll_ep.low_latency.layout import BufferLayout, ScalesLayout, Stages, WireLayout
 
 from ...harness import reference
+from ...harness.bundles import USUAL_SAVING, bundles_from
 from ...harness.flags import USUAL_LIMIT, flags_up_to
 
 CAP, EXPERTS, TOPK = 4, 6, 3
+DISPATCH, COMBINE = 0, 1
 LINE_BYTES = 128
 LONG_TIMEOUT = 5_000_000  # In turns of a warp.
 
 
 class Cluster:
-    """The `flagged` ranks send their calls in cells. With no `hooks`, a call may be one kernel."""
+    """The `flagged` ranks send their calls in cells. With no `hooks`, a call may be one kernel.
+
+    With a `node_size`, other nodes lie behind the simulated NIC, and the `bundling` ranks send bundles.
+    The `idle` ones have no tokens, and send direct.
+    """
 
     def __init__(
         self,
@@ -39,36 +45,60 @@ class Cluster:
         cap=CAP,
         experts=EXPERTS,
         topk=TOPK,
+        node_size=None,
+        bundling=(),
+        idle=(),
+        most_delay=2000,
+        network_threads=64,
+        room=None,
     ):
-        kernels.reset(edit, finds_races)
+        kernels.reset(ranks, edit, finds_races)
+        self.node_size, self.bundling, self.idle = node_size or ranks, bundling, idle
+        is_networked = self.node_size < ranks
         self.cap, self.experts, self.topk = cap, experts, topk
         self.hidden, self.flagged, self.hooks = hidden, flagged, hooks
         self.kernels, self.seed, self.ranks, self.checks = kernels, seed, range(ranks), []
         self.generator = torch.Generator().manual_seed(seed)
         self.silent, self.trips, self.causes = set(), [], set()
-        self.layout = layout = BufferLayout.holding(self.shape(Format.BF16), shrink).for_kernels(
-            shrink, False
-        )
-        # The control words are meant to be read as they change, so races count from the payload on.
+        plain = BufferLayout.holding(self.shape(Format.BF16), shrink)
+        # In these tiny shapes, the fixed parts of a bundle outweigh its rows.
+        plain = replace(plain, inbox_bytes=plain.inbox_bytes * (room or (8 if bundling else 1)))
+        self.layout = layout = plain.for_kernels(shrink, is_networked)
+        # Same-node peers' control words are meant to be read as they change, so races count from after them.
         stride = kernels.STRIDE_BYTES
+        first_checked = stride + kernels.network_words_offset(ranks)
         bases = [
-            kernels.allocate(
-                f"the buffer of rank {rank}", stride + layout.nbytes, stride, stride + layout.cells_offset
-            )
+            self.allocate(f"the buffer of rank {rank}", stride + layout.nbytes, stride, first_checked)
             + stride
             for rank in self.ranks
         ]
+        nodes = [rank - rank % self.node_size for rank in self.ranks]
+        kernels.start_network(bases, most_delay, network_threads)
         self.bases, self.endpoints, self.reports = bases, [], []
         interrupt_count = kernels.allocate("the count of interrupts", 4, LINE_BYTES, 4)
         for rank, base in enumerate(bases):
-            topology = kernels.topology_of(base, bases, [])
+            same_node = [
+                each if node == nodes[rank] else None for each, node in zip(bases, nodes, strict=True)
+            ]
+            topology = kernels.topology_of(base, same_node, self.ranks)
             ctypes.memmove(base - len(topology), topology, len(topology))
             page = kernels.allocate("a report", kernels.REPORT_BYTES, LINE_BYTES, kernels.REPORT_BYTES)
             self.reports.append(report := kernels.Report(page, rank, interrupt_count))
             report.clear()
-            region = SimpleNamespace(local=base, rank=rank, same_node=bases, report=report)
+            region = SimpleNamespace(local=base, rank=rank, same_node=same_node, report=report)
             with flags_up_to(USUAL_LIMIT * (rank in flagged)):
                 self.endpoints.append(kernels.Endpoint(region, timeout, layout, 0, sms))
+        if is_networked:
+            self.connect(Stages.of(layout, nodes, 0))
+
+    def connect(self, stages):
+        self.stages = stages
+        for rank, endpoint in enumerate(self.endpoints):
+            with bundles_from(len(self.idle) if rank in self.bundling else USUAL_SAVING):
+                endpoint.connect(self.layout, stages, self.kernels.network_kernels())
+
+    def allocate(self, name, nbytes, alignment=LINE_BYTES, first_checked=0):
+        return self.kernels.allocate(name, nbytes, alignment, first_checked)
 
     @property
     def live(self):
@@ -84,13 +114,16 @@ class Cluster:
 
     def zeros(self, name, size, dtype):
         nbytes = torch.Size(size).numel() * dtype.itemsize
-        return view_of(self.kernels.allocate(name, nbytes, LINE_BYTES, 0), nbytes, dtype).view(size)
+        return view_of(self.allocate(name, nbytes), nbytes, dtype).view(size)
+
+    def new_faults(self, rank):
+        return [Fault(*fields) for fields in self.reports[rank].new_faults()]
 
     def run(self):
         """Returns the first race, or else checks the results and returns nothing."""
         if race := self.kernels.run(self.seed):
             return race
-        faults = [Fault(*fields) for report in self.reports for fields in report.new_faults()]
+        faults = [fault for rank in self.ranks for fault in self.new_faults(rank)]
         assert {fault.peer for fault in faults if fault.cause == Cause.SILENCE} == self.silent
         assert {fault.cause for fault in faults} - {Cause.SILENCE} == self.causes
         for check in self.checks:
@@ -108,10 +141,11 @@ class Trip:
             cluster.live,
         )
         ranks, generator = len(cluster.ranks), cluster.generator
-        self.x = torch.randn(ranks, CAP, cluster.hidden, generator=generator).bfloat16()
-        self.ids = torch.randint(-1, EXPERTS, (ranks, CAP, TOPK), generator=generator)
-        self.weights = torch.rand(ranks, CAP, TOPK, generator=generator)
-        self.owners = torch.where(self.ids < 0, -1, self.ids // (EXPERTS // ranks))
+        self.x = torch.randn(ranks, cluster.cap, cluster.hidden, generator=generator).bfloat16()
+        self.ids = torch.randint(-1, cluster.experts, (ranks, cluster.cap, cluster.topk), generator=generator)
+        self.ids[list(cluster.idle)] = -1
+        self.weights = torch.rand(self.ids.shape, generator=generator)
+        self.owners = torch.where(self.ids < 0, -1, self.ids // (cluster.experts // ranks))
         self.sums = cluster.zeros("combine's result", self.x.shape, torch.bfloat16)
         self.plans, self.calls = cluster.plans(self.shape), {}
         self.handles = [cluster.zeros("a handle", [plan.handles.nbytes], torch.uint8) for plan in self.plans]
@@ -119,21 +153,26 @@ class Trip:
 
     def send(self, call, rank, *arguments):
         addresses = [each.data_ptr() if torch.is_tensor(each) else each for each in arguments]
-        has_flags = self.plans[rank].has_flags(CAP, self.cluster.hooks)
-        assert has_flags == (rank in self.cluster.flagged)
-        self.calls[rank] = call(rank, self.handles[rank].data_ptr(), CAP, has_flags, *addresses)
+        cluster, plan = self.cluster, self.plans[rank]
+        tokens = 0 if rank in cluster.idle else cluster.cap
+        has_flags = plan.has_flags(tokens, cluster.hooks)
+        assert has_flags == (rank in cluster.flagged)
+        assert plan.has_bundles(tokens) == (rank in cluster.bundling and tokens > 0)
+        self.calls[rank] = call(rank, self.handles[rank].data_ptr(), tokens, has_flags, *addresses)
 
-    def receive(self, check=None):
-        for rank in self.live:
+    def receive(self, check=None, ranks=None):
+        for rank in self.live if ranks is None else ranks:
             self.calls[rank].receive(rank)
         self.cluster.checks.append(check or self.check_dispatch)
         return self
 
-    def combine(self):
+    def combine(self, ranks=None):
         plans = self.cluster.plans(replace(self.shape, format=Format.BF16))
-        for rank in self.cluster.live:
+        for rank in self.cluster.live if ranks is None else ranks:
             epoch = self.cluster.zeros("a combine's epoch", [1], torch.int64)
-            rows = self.rows[rank], self.shape.expert_rows * self.shape.hidden, self.shape.hidden, 0
+            room = plans[rank].remote_rows_bytes
+            remote_rows = room and self.cluster.allocate("the rows that wait to be put", room)
+            rows = self.rows[rank], self.shape.expert_rows * self.shape.hidden, self.shape.hidden, remote_rows
             choices = (
                 (0, False, 0) if self.shape.is_token_major else (self.ids[rank], True, self.weights[rank])
             )
@@ -153,7 +192,7 @@ class ExpertTrip(Trip):
     def __init__(self, cluster, wire_format=Format.BF16, is_weighted=False):
         super().__init__(cluster, wire_format, RowOrder.EXPERT_MAJOR, is_weighted=is_weighted)
         ranks, zeros = len(cluster.ranks), cluster.zeros
-        size = (ranks, EXPERTS // ranks, self.shape.expert_rows)
+        size = (ranks, cluster.experts // ranks, self.shape.expert_rows)
         dtype = torch.uint8 if wire_format is Format.FP8 else torch.bfloat16
         self.rows = zeros("dispatch's rows", (*size, cluster.hidden), dtype)
         self.scales = zeros(
@@ -165,9 +204,11 @@ class ExpertTrip(Trip):
             received = self.rows[rank], self.scales[rank], self.counts[rank]
             self.send(self.plans[rank].dispatch, rank, *sent, *received, cluster.hooks, 0, 0, 0, 0)
 
-    def check_dispatch(self):
-        for rank in self.live:
-            for local, expert in enumerate(reference.experts_of(rank, len(self.cluster.ranks), EXPERTS)):
+    def check_dispatch(self, ranks=None):
+        for rank in self.live if ranks is None else ranks:
+            for local, expert in enumerate(
+                reference.experts_of(rank, len(self.cluster.ranks), self.cluster.experts)
+            ):
                 expected = reference.dispatch(self.x[self.live], self.ids[self.live], expert)
                 assert self.counts[rank, local] == len(expected)
                 if self.shape.format is Format.FP8:
@@ -178,12 +219,12 @@ class ExpertTrip(Trip):
 
     def expected_sums(self, rank):
         ids = self.ids[rank].where(torch.isin(self.owners[rank], torch.tensor(self.live)), -1)
-        outputs = self.x[rank, :, None].expand(-1, TOPK, -1)
+        outputs = self.x[rank, :, None].expand(-1, self.cluster.topk, -1)
         if self.shape.is_weighted:
             return reference.combine_by_rank(
-                outputs, ids, self.weights[rank], EXPERTS, len(self.cluster.ranks)
+                outputs, ids, self.weights[rank], self.cluster.experts, len(self.cluster.ranks)
             )
-        return reference.combine(outputs, ids, self.weights[rank], EXPERTS)
+        return reference.combine(outputs, ids, self.weights[rank], self.cluster.experts)
 
 
 class TokenTrip(Trip):
@@ -194,8 +235,8 @@ class TokenTrip(Trip):
         self.scales = cluster.zeros(
             "dispatch's scales", (*size, max(self.shape.scale_words, 1)), torch.float32
         )
-        self.got_ids = cluster.zeros("dispatch's ids", (*size, TOPK), torch.int64)
-        self.got_weights = cluster.zeros("dispatch's weights", (*size, TOPK), torch.float32)
+        self.got_ids = cluster.zeros("dispatch's ids", (*size, cluster.topk), torch.int64)
+        self.got_weights = cluster.zeros("dispatch's weights", (*size, cluster.topk), torch.float32)
         for rank in self.live:
             options = -1 if slot is None else slot, True, 2 * cluster.hidden, 0
             sent = self.x[rank], 0, self.ids[rank], self.weights[rank]

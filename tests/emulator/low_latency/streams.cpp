@@ -5,11 +5,12 @@
 #include <stdexcept>
 
 #include "happens_before.h"
+#include "nic.h"
 
 namespace streams {
 namespace {
 
-constexpr int kMostRanks = 3, kMostBlocks = 6, kMostThreads = 1024;
+constexpr int kMostBlocks = 6, kMostThreads = 1024;
 
 struct Launch {
   int blocks, roles, threads;
@@ -59,9 +60,10 @@ bool has_work(const Stream& stream) { return !stream.launches.empty() && stream.
 
 }  // namespace
 
-void reset(bool finds_races) {
-  happens_before::reset(finds_races ? kMostRanks : 0, kMostBlocks, kMostThreads);
-  streams = std::vector<Stream>(kMostRanks);
+void reset(int ranks, bool finds_races) {
+  happens_before::reset(finds_races ? ranks : 0, kMostBlocks, kMostThreads);
+  streams = std::vector<Stream>(ranks);
+  nic::reset({}, 0);
   gpu::clock_ns = 0;
 }
 
@@ -80,11 +82,12 @@ void run(unsigned seed) {
   // Long enough for one rank to get a kernel ahead of another.
   constexpr int kStepsAtOnePace = 4000;
   gpu::random.seed(seed);
-  for (int step = 0; happens_before::race().empty() && std::any_of(streams.begin(), streams.end(), has_work);
-       ++step) {
+  for (int step = 0; happens_before::race().empty(); ++step) {
+    const bool is_idle = std::none_of(streams.begin(), streams.end(), has_work);
+    if (!nic::advance(is_idle) && is_idle) return;
     if (step % kStepsAtOnePace == 0)
       for (Stream& stream : streams) stream.slowness = gpu::random() % 3 ? 1 : 10;
-    const int rank = gpu::random() % kMostRanks;
+    const int rank = gpu::random() % streams.size();
     if (has_work(streams[rank]) && gpu::random() % streams[rank].slowness == 0) run_a_warp(rank);
   }
 }

@@ -6,7 +6,7 @@
 namespace streams {
 
 // Without `finds_races`, a run goes on past them.
-void reset(bool finds_races);
+void reset(int ranks, bool finds_races);
 
 void enqueue(int rank, int blocks, int roles, int threads, size_t dynamic_shared_bytes,
              std::function<void()> kernel);
@@ -16,7 +16,7 @@ void stop_after(int rank, int turns);
 
 int queued_kernels(int rank);
 
-// Runs all streams to their end, or to the first race.
+// Runs all streams and the NIC to their end, or to the first race.
 void run(unsigned seed);
 
 // The running block's shared variable of this name. A size of 0 means its dynamic shared memory.

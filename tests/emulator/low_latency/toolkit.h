@@ -1,6 +1,7 @@
 // What the kernels and their launchers use of the CUDA toolkit's headers. It precedes every file.
 #pragma once
 
+#include <dlfcn.h>
 #include <math.h>
 
 #include "streams.h"
@@ -21,7 +22,11 @@ enum {
   CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 };
 using cudaStream_t = struct CUstream_st*;
-using CUfunction = struct CUfunc_st*;
+// Given its parameter, it returns the kernel with a copy of that.
+struct CUfunc_st {
+  std::function<void()> (*bind)(const void* params);
+};
+using CUfunction = CUfunc_st*;
 struct dim3 {
   unsigned x, y;
   dim3(unsigned columns = 1, unsigned rows = 1) : x(columns), y(rows) {}
@@ -59,7 +64,7 @@ inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSucc
                     (config)->blockDim.x, (config)->dynamicSmemBytes, [kernel, params] { kernel(params); }), \
    cudaSuccess)
 
-// The driver, which launches only the kernels that call NVSHMEM. Those do not run here.
+// The driver, which launches only the kernels that call NVSHMEM.
 using CUlaunchAttribute = cudaLaunchAttribute;
 struct CUlaunchConfig {
   unsigned grid[3], block[3], shared_bytes;
@@ -67,7 +72,15 @@ struct CUlaunchConfig {
   CUlaunchAttribute* attributes;
   unsigned attribute_count;
 };
-int cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void**, void**);
+// They suit any block that has a thread for each rank, and a narrow one takes far less time here.
+inline unsigned most_network_threads;
+inline int cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void**) {
+  streams::enqueue(reinterpret_cast<intptr_t>(config->stream), config->grid[0], 1,
+                   std::min(config->block[0], most_network_threads), config->shared_bytes,
+                   kernel->bind(arguments[0]));
+  return cudaSuccess;
+}
+#define dlsym(library, name) &cuLaunchKernelEx
 
 // Numbers. Every conversion rounds to the nearest, and a tie to the even one.
 enum { __NV_SATFINITE, __NV_E4M3 };

@@ -13,6 +13,13 @@ inline void clear_if_equal(uint64_t* target, uint64_t value) {
   update(target, [=](uint64_t old) { return old == value ? 0 : old; });
 }
 
+STRONG inline uint32_t count_arrival(uint32_t* counter) {
+  const uint32_t earlier = acquire_between_blocks(counter);
+  happens_before::releasing_write(counter, sizeof(uint32_t), Scope::kGpu);
+  *counter = earlier + 1;
+  return earlier;
+}
+
 template <typename T>
 T load_streaming(const T* source) {
   return *source;
