@@ -6,7 +6,7 @@ python -m benchmarks.cost_model
 from __future__ import annotations
 
 from dataclasses import replace
-from math import ceil, comb
+from math import comb
 
 from ll_ep.common.formats import Format
 from ll_ep.common.shape import Shape
@@ -19,7 +19,7 @@ NETWORK_LATENCY_US, NVLINK_LATENCY_US, EXTRA_KERNEL_US = 5, 2, 2
 # Send and receive at 8 ranks, from docs/performance.md.
 KERNELS_US = {"dispatch": 14.1, "combine": 21.3}
 EXTRA_KERNELS = {"dispatch": 3, "combine": 2}
-LEAST_PART_BYTES, NVLINK_SPEEDUP = 32 << 10, 5  # As the kernels have them.
+NVLINK_SPEEDUP = 5  # As in bundle_choice.h.
 # Published by DeepEP, for H800 with a 400 Gb/s NIC each.
 DEEP_EP_US = {8: (77, 114), 16: (118, 195), 32: (155, 273), 64: (173, 314), 256: (194, 360)}
 
@@ -57,7 +57,7 @@ def row(ranks: int) -> list[str]:
         latency, sent, puts = on_node, 0.0, 0
         if remote:
             stages = Stages.of(layout, [rank - rank % RANKS_PER_NODE for rank in range(ranks)], 0)
-            sent, puts = remote * size, remote * (min(ceil(size / LEAST_PART_BYTES), stages.parts) + 1)
+            sent, puts = remote * size, 2 * remote
             extra: float = NETWORK_LATENCY_US + EXTRA_KERNELS[kind] * EXTRA_KERNEL_US
             bundles = stages.remote_nodes * bytes_to_one_node(shape, size)
             if kind == "dispatch" and sent * (1 - 1 / NVLINK_SPEEDUP) - bundles >= stages.least_saved_bytes:

@@ -25,6 +25,7 @@ struct alignas(128) RemoteMailbox {
   Epoch returned[kSlots];
   uint64_t promised[kSlots];  // What the peer's `landed` will come to.
   uint64_t bytes_sent;
+  uint32_t packed_parts;  // Of the message that is being packed.
 };
 
 // Each put of a call adds its number of lines to `landed`, and the message header adds what is missing to

@@ -15,9 +15,9 @@ class MessagePart {
   // Each rank starts at another peer, so that they do not all crowd one NIC.
   __device__ __forceinline__ MessagePart(const Window& window, const NetworkWindow& network, Epoch epoch,
                                          int item, int parts)
-      : remote_index((item + window.rank) % network.remote_peers),
+      : remote_index((item / parts + window.rank) % network.remote_peers),
         peer(window.topology().remote_peers[remote_index]),
-        part(item / network.remote_peers),
+        part(item % parts),
         window_(window),
         network_(network),
         protocol_{Link(window), network.mailboxes},
@@ -28,7 +28,8 @@ class MessagePart {
   // nothing.
   __device__ __forceinline__ bool take_share(Lines size, Lines front = 0) {
     const Lines share = max(Lines(ceil_div(size, parts_)), max(network_.least_part(kKind), front));
-    size_ = size, first_ = part * share, end_ = min(size, first_ + share);
+    size_ = size, filled_parts_ = ceil_div(size, share), first_ = part * share,
+    end_ = min(size, first_ + share);
     return part == 0 || first_ < end_;
   }
 
@@ -45,20 +46,13 @@ class MessagePart {
   template <typename Contents>
   __device__ __forceinline__ void put(const Contents& contents, Lines target, Header header,
                                       uint32_t first_return_row = 0, uint32_t global_scale = 0) const {
-    const Lines stage_size = network_.stage_sizes[kKind];
-    char* const stage = advance(window_.base, network_.stage(kKind, slot_of(epoch_), remote_index, part));
-    uint64_t* const counter = protocol_.counter(kKind, epoch_);
-#pragma unroll 1
-    for (Lines first = first_; first < end_; first += stage_size) {
-      const Lines lines = min(end_ - first, stage_size);
-      char* const place = advance(window_.base, target + first);
-      const size_t bytes = size_t{lines} * kLineBytes;
-      pack(contents, first, first + lines, stage);
-      if (first + lines < end_) {  // The part outgrew its stage.
-        protocol_.link.block_put(peer, place, stage, bytes, counter, lines);
-      } else {
-        protocol_.link.block_start_put(peer, place, stage, bytes, counter, lines);
-      }
+    if (size_ > network_.parts * network_.stage_sizes[kKind]) {
+      put_in_rounds(contents, target);
+    } else if (size_) {
+      pack(contents, first_, end_, advance(stage(0), first_));
+      if (is_last_to_pack())
+        protocol_.link.block_start_put(peer, advance(window_.base, target), stage(0),
+                                       size_t{size_} * kLineBytes, protocol_.counter(kKind, epoch_), size_);
     }
     if (part == 0 && threadIdx.x == 0) {
       protocol_.post_message_header(kKind, peer, epoch_, header, first_return_row, size_, global_scale);
@@ -67,12 +61,46 @@ class MessagePart {
   }
 
  private:
+  // A peer's stages lie together.
+  __device__ __forceinline__ char* stage(int index) const {
+    return advance(window_.base, network_.stage(kKind, slot_of(epoch_), remote_index, index));
+  }
+
+  // A message is one put, since over libfabric NVSHMEM 3.4.5 fences in each: see its nvshmemt_put_signal().
+  __device__ __forceinline__ bool is_last_to_pack() const {
+    if (filled_parts_ == 1) return true;
+    uint32_t* const packed = &protocol_.of(peer, kKind).packed_parts;
+    __syncthreads();
+    const bool is_last = threadIdx.x == 0 && ptx::count_arrival(packed) + 1 == filled_parts_;
+    if (is_last) ptx::store_relaxed(packed, 0u);
+    return __syncthreads_or(is_last);
+  }
+
+  template <typename Contents>
+  __device__ __forceinline__ void put_in_rounds(const Contents& contents, Lines target) const {
+    const Lines stage_size = network_.stage_sizes[kKind];
+    uint64_t* const counter = protocol_.counter(kKind, epoch_);
+#pragma unroll 1
+    for (Lines first = first_; first < end_; first += stage_size) {
+      const Lines lines = min(end_ - first, stage_size);
+      char* const place = advance(window_.base, target + first);
+      const size_t bytes = size_t{lines} * kLineBytes;
+      pack(contents, first, first + lines, stage(part));
+      if (first + lines < end_) {
+        protocol_.link.block_put(peer, place, stage(part), bytes, counter, lines);
+      } else {
+        protocol_.link.block_start_put(peer, place, stage(part), bytes, counter, lines);
+      }
+    }
+  }
+
   const Window& window_;
   const NetworkWindow& network_;
   const NetworkProtocol<Link> protocol_;
   const Epoch epoch_;
   const int parts_;
   Lines size_, first_, end_;
+  uint32_t filled_parts_;
 };
 
 template <typename Link>

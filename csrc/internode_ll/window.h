@@ -48,7 +48,7 @@ struct NetworkWindow {
            (remote_index * parts + part) * stage_sizes[kind];
   }
 
-  // Below 32 KiB, another message costs more than another block saves.
+  // Below 32 KiB, another block saves less than it costs.
   LL_EP_PORTABLE Lines least_part(Kind kind) const {
     return stage_sizes[kind] < 256 ? stage_sizes[kind] : 256;
   }

@@ -80,7 +80,7 @@ class Buffer:
             num_rdma_bytes: The larger of `get_low_latency_rdma_size_hint` and, for normal mode across
                 nodes, `Config.get_rdma_buffer_size_hint`.
             low_latency_mode: Offer the low-latency calls. Normal mode's memory then waits for its first call.
-            num_qps_per_rank: Queue pairs to each rank of another node, with NVSHMEM's IBGDA transport.
+            num_qps_per_rank: Queue pairs to each rank of another node, up to 4, with NVSHMEM's IBGDA.
             allow_nvlink_for_low_latency_mode: If false, reach even this node's ranks over the network.
             allow_mnnvl: Use NVLink between nodes that have it. `use_fabric` means the same.
             explicitly_destroy: Keep the memory until `destroy()`, even if this object is collected.

@@ -153,7 +153,11 @@ class OrderedCalls(ABC):
 
 
 class Exchange(OrderedCalls):
-    """Headers always go over gloo, peer by peer. Rows follow over gloo, or over NCCL from a GPU."""
+    """Headers always go over gloo, peer by peer. Rows follow over NCCL if all ranks' are on a GPU.
+
+    A caller that passes rows on a GPU must wait for them at once. NCCL's guide, under "Thread Safety",
+    forbids two threads to use communicators of one device together, and the program may use its own.
+    """
 
     def __init__(self, rendezvous: Rendezvous, device: torch.device, timeout_s: float) -> None:
         super().__init__(rendezvous, timeout_s)
@@ -211,15 +215,15 @@ class Exchange(OrderedCalls):
     def _run(self, header: Header, rows: torch.Tensor, rows_by_peer: list[int]) -> Arrival | None:
         if self._gloo is None and self._report(header, self._reconnect(), {}):
             return None
-        ours = torch.tensor([[*header, count] for count in rows_by_peer], device="cpu")
+        ours = torch.tensor([[*header, rows.is_cuda, count] for count in rows_by_peer], device="cpu")
         theirs = ours.clone()
         silent, heard_at_ns = self._swap(ours.unbind(), theirs.unbind())
-        headers = {peer: Header(*fields) for peer, fields in enumerate(theirs[:, :-1].tolist())}
+        headers = {peer: Header(*fields) for peer, fields in enumerate(theirs[:, :-2].tolist())}
         if self._report(header, silent, headers):
             return None
 
         rows_by_source = theirs[:, -1].tolist()
-        move = self._move_over_nccl if rows.is_cuda else self._move_over_gloo
+        move = self._move_over_nccl if theirs[:, -2].all() else self._move_over_gloo
         received, silent = move(rows, rows_by_peer, rows_by_source)
         if self._report(header, silent, {}):
             return None
@@ -256,6 +260,7 @@ class Exchange(OrderedCalls):
     def _move_over_gloo(
         self, rows: torch.Tensor, rows_by_peer: list[int], rows_by_source: list[int]
     ) -> tuple[torch.Tensor, set[int]]:
+        rows = rows.cpu()
         received = rows.new_empty(sum(rows_by_source), rows.shape[1])
         outgoing, incoming = rows.split(rows_by_peer), received.split(rows_by_source)
         incoming[self._rank].copy_(outgoing[self._rank])

@@ -53,7 +53,7 @@ class PeerMemory(Region):
                 else:
                     shared = share_descriptors(rendezvous, self._exported, setup)
                 self._require(rendezvous.together(lambda: self._map_peers(shared)))
-            rendezvous.together(self._start)
+            self._start(rendezvous)
         except BaseException:
             self.close()
             raise

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from cuda.bindings import driver
 
-from ..native._comm import TOPOLOGY_BYTES, topology_of
+from ..common.addresses import WORD_BYTES
+from ..common.errors import Unreachable
+from ..native._comm import TOPOLOGY_BYTES, store_word_at_each, topology_of
 from .driver import call
 from .host_pages import new_report
+from .rendezvous import Rendezvous
 
 # The bytes that a rank needs, given which ranks are on its node.
 SizeFor = Callable[[list[bool]], int]
@@ -40,6 +45,7 @@ class Region:
     same_node: list[int | None]
     nodes: list[int]
     nbytes: int
+    library_bytes = 0  # What the network's library took for itself, if this region started it.
     network: NetworkLink | None = None
 
     def __init__(self, rank: int, device: int) -> None:
@@ -82,8 +88,43 @@ class Region:
         finally:
             call(driver.cuCtxPopCurrent)
 
-    def _start(self) -> None:
-        """The last step of set-up, once the memory is in place."""
+    def _start(self, rendezvous: Rendezvous) -> None:
+        """The last step of set-up, once the memory is in place. Collective."""
+        self._check_peers_stores(rendezvous)
+        rendezvous.together(self._write_topology_and_zero)
+
+    def _check_peers_stores(self, rendezvous: Rendezvous) -> None:
+        """Over PCIe, stores to a mapped peer can vanish: see "IOMMU on Linux" in CUDA's programming guide."""
+        patterns = rendezvous.gather(secrets.randbits(31) | 1)
+        found = (ctypes.c_uint32 * len(patterns))()
+
+        def store() -> None:
+            place = WORD_BYTES * self.rank - TOPOLOGY_BYTES
+            with self.current():
+                places = [base + place for base in self.same_node if base is not None]
+                store_word_at_each(self._device, places, patterns[self.rank])
+                call(driver.cuStreamSynchronize, 0)
+
+        def unheard() -> list[int]:
+            with self.current():
+                call(
+                    driver.cuMemcpyDtoH,
+                    ctypes.addressof(found),
+                    self.local - TOPOLOGY_BYTES,
+                    ctypes.sizeof(found),
+                )
+            peers = [peer for peer, base in enumerate(self.same_node) if base is not None]
+            return [peer for peer in peers if found[peer] != patterns[peer]]
+
+        rendezvous.together(store)
+        for rank, peers in enumerate(rendezvous.gather(rendezvous.together(unheard))):
+            if peers:
+                raise Unreachable(
+                    f"what the GPU of rank {peers[0]} writes to that of rank {rank} does not arrive, "
+                    "as when an IOMMU or PCIe's ACS is turned on"
+                )
+
+    def _write_topology_and_zero(self) -> None:
         topology = topology_of(self.local, self.same_node, self.network.pes if self.network else [])
         with self.current():
             self.report = new_report(self.rank)

@@ -60,7 +60,8 @@ class CudaBackend(Backend):
             NETWORK_SOURCE,
             self._open_endpoint,
         )
-        self.nbytes, self.reason = runtime.region.nbytes, runtime.region.description
+        self.nbytes = runtime.region.nbytes + runtime.region.library_bytes
+        self.reason = runtime.region.description
         self.report_address = runtime.region.report.address
         self._control_words = runtime.lifetime.tensor(self._layout.cells_offset, keeps_alive=False)
         # A masked peer may write at any later time, and a remote one's rows arrive packed.

@@ -69,7 +69,7 @@ class DistributedBackend(Backend):
     ) -> tuple[TorchRouting, TorchCall]:
         routing = self._route(plan, ids, weights)
         counts.zero_()
-        arriving = self._send(routing, *packing.pack(routing, x, global_scale), global_scale)
+        arriving = self._send(routing, *packing.pack(routing, x, global_scale), global_scale, deferred)
         deliver = partial(packing.unpack, routing, self.rank, values, scales, counts, cumulative_counts)
         return routing, TorchCall(self, arriving, waited_ns, deliver)
 
@@ -87,7 +87,9 @@ class DistributedBackend(Backend):
         routing = self._route(plan, sent.ids, None)
         received.ids.fill_(plan.shape.absent_id)
         received.weights.zero_()
-        arriving = self._send(routing, *packing.pack_tokens(routing, sent, global_scale), global_scale)
+        arriving = self._send(
+            routing, *packing.pack_tokens(routing, sent, global_scale), global_scale, deferred
+        )
         deliver = partial(packing.unpack_tokens, routing, self.rank, received, cumulative_counts)
         return routing, TorchCall(self, arriving, waited_ns, deliver)
 
@@ -102,7 +104,7 @@ class DistributedBackend(Backend):
     ) -> tuple[TorchRouting, TorchCall]:
         routing = self._route(plan, sent.ids, None)
         received.kept_ids.copy_(sent.ids)
-        arriving = self._send(routing, *packing.pack_tokens(routing, sent, None), None)
+        arriving = self._send(routing, *packing.pack_tokens(routing, sent, None), None, deferred)
         deliver = partial(unpack_compact, routing, self.rank, received, cumulative_counts)
         return routing, TorchCall(self, arriving, waited_ns, deliver)
 
@@ -128,7 +130,7 @@ class DistributedBackend(Backend):
             self._await_signals(signals, routing, call)
         header = Header(Phase.COMBINE_RECEIVE, call, plan.shape.signature, routing.call)
         rows = formats.encode_for_combine(packing.rows_to_return(routing, x), plan.shape.format)
-        arriving = self._exchange.start(header, rows, routing.rows_by_source)
+        arriving = self._start(header, rows, routing.rows_by_source, deferred)
         self._combine_calls = call
         return TorchCall(
             self, arriving, waited_ns, partial(self._sum, plan, routing, call, choices, biases, out)
@@ -240,14 +242,21 @@ class DistributedBackend(Backend):
         rows: torch.Tensor,
         rows_by_peer: list[int],
         global_scale: torch.Tensor | None,
+        deferred: bool,
     ) -> Future[Arrival | None]:
         scale_bits = formats.bits_of_global_scale(global_scale)
         header = Header(
             Phase.DISPATCH_RECEIVE, routing.call, routing.plan.shape.signature, routing.call, scale_bits
         )
-        arriving = self._exchange.start(header, rows, rows_by_peer)
+        arriving = self._start(header, rows, rows_by_peer, deferred)
         self._dispatch_calls = routing.call
         return arriving
+
+    def _start(
+        self, header: Header, rows: torch.Tensor, rows_by_peer: list[int], deferred: bool
+    ) -> Future[Arrival | None]:
+        """The program runs on until a hook, so those rows must keep off NCCL."""
+        return self._exchange.start(header, rows.cpu() if deferred else rows, rows_by_peer)
 
     def _note_bad_id(
         self, phase: Phase, call: int, ids: torch.Tensor, is_bad: torch.Tensor, cause: Cause = Cause.BAD_ID

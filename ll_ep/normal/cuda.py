@@ -80,7 +80,8 @@ class CudaBackend(Backend):
             NETWORK_SOURCE,
             self._open_endpoint,
         )
-        self.nbytes, self.reason = runtime.region.nbytes, runtime.region.description
+        self.nbytes = runtime.region.nbytes + runtime.region.library_bytes
+        self.reason = runtime.region.description
         self.report_address = runtime.region.report.address
         self._used_bytes = remote_offset + (remote_bytes if self.nodes.count > 1 else 0)
 

@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from ..api.buffer import Buffer
+from ..comm.nvshmem.footprint import estimated_bytes
 from ..common.addresses import align
 from ..low_latency.layout import BufferLayout
 from .models import Model
@@ -36,7 +37,8 @@ def engine_sizes(
     prefill = 0 if shrink else same_node + remote * spans_nodes
     if not spans_nodes:  # NVSHMEM's heap has no such pages.
         decode, prefill = align(decode, PAGE_BYTES), align(prefill, PAGE_BYTES)
-    return {"ranks": ranks, "decode": decode, "prefill": prefill, "total": decode + prefill}
+    parts = {"decode": decode, "prefill": prefill, "nvshmem": estimated_bytes(ranks) * spans_nodes}
+    return {"ranks": ranks, **parts, "total": sum(parts.values())}
 
 
 def run_engine_size(

@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from ..comm.nvshmem.footprint import estimated_bytes
 from ..common.addresses import align
 from ..common.formats import VALUES_PER_SCALE, Format
 from ..common.shape import MAX_TOPK, Shape
@@ -16,6 +17,7 @@ from .table import format_table, mebibytes
 COLUMNS = {
     "ll_ep": ("ll_ep", "buffer"),
     "ll_ep_any_topk": ("without", "num_topk"),
+    "nvshmem": ("NVSHMEM's", "own"),
     "deep_ep": ("DeepEP", "buffer"),
     "expert_major_outputs": ("expert-major", "outputs"),
     "token_major_outputs": ("token-major", "outputs"),
@@ -45,6 +47,7 @@ def sizes_at(model: Model, cap: int, ranks: int, ranks_per_node: int, shrink: bo
         "ranks": ranks,
         "ll_ep": buffer_bytes(model.topk),
         "ll_ep_any_topk": buffer_bytes(MAX_TOPK),
+        "nvshmem": estimated_bytes(ranks) * (ranks > ranks_per_node),
         "deep_ep": deep_ep_bytes(shape),
         "expert_major_outputs": shape.local_experts(0)
         * shape.expert_rows

@@ -15,4 +15,4 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def mebibytes(nbytes: float | None) -> str:
-    return "-" if nbytes is None else f"{nbytes / 2**20:,.{2 if nbytes < 10 << 20 else 0}f}"
+    return "-" if nbytes is None else f"{nbytes / 2**20:,.{2 if 0 < nbytes < 10 << 20 else 0}f}"

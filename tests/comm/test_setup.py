@@ -4,7 +4,7 @@ import ipaddress
 import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import ll_ep
 from ll_ep.comm import rendezvous
+from ll_ep.comm.exchange import Exchange
 
 from ..harness.local_ranks import make_local_buffers, on_threads
 from ..harness.ranks import on_ranks, process_context
@@ -67,6 +68,28 @@ def refuse_a_fake_group():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     with pytest.raises(ValueError, match="fake backend"):
         ll_ep.Buffer(dist.group.WORLD, 4096, device="cpu")
+
+
+@on_ranks(3, only=["cuda"], one_node=True)
+def test_peer_memory_whose_stores_vanish_is_not_used(rank):
+    with patch("ll_ep.comm.region.store_word_at_each") if rank.index == 1 else nullcontext():
+        with pytest.raises(RuntimeError, match="GPU of rank 1 writes to that of rank 0 does not arrive"):
+            rank.buffer(CASE, backend="cuda")
+        assert rank.buffer(CASE).backend == "torch"
+    assert Trip(rank.buffer(CASE), CASE).run().buffer.backend == "cuda"
+
+
+@on_ranks(2, only=["nccl"])
+def test_no_rank_calls_nccl_while_one_runs_on_before_its_hook(rank):
+    trip = Trip(rank.buffer(CASE), CASE)
+    with patch.object(
+        Exchange, "_move_over_nccl", autospec=True, side_effect=Exchange._move_over_nccl
+    ) as moved:
+        if hook := trip.dispatch(return_recv_hook=rank.index == 1):
+            hook()
+        assert moved.call_count == 0
+        trip.finish()
+        assert moved.call_count == 1
 
 
 def test_groups_that_cannot_work_are_refused_by_name():

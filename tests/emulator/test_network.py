@@ -116,8 +116,9 @@ def test_a_token_of_deepseek_v3_crosses_the_network_once_for_each_node(kernels, 
     for shrink in (True, False):  # A buffer that shrinks sends each rank its own message.
         send_from_rank_0(deepseek_v3(kernels, ranks, shrink=shrink), ids, Format.FP8)
         traffic.append(kernels.traffic_from(0))
-    (direct_bytes, _, _), (bundled_bytes, puts, _) = traffic
-    assert direct_bytes >= saving * bundled_bytes and puts == ranks // 8 - 1
+    (direct_bytes, direct_puts, _), (bundled_bytes, puts, _) = traffic
+    assert direct_bytes >= saving * bundled_bytes
+    assert (direct_puts, puts) == (2 * (ranks - 8), ranks // 8 - 1)  # With each message header.
 
 
 def test_small_calls_go_direct(kernels):

@@ -51,6 +51,13 @@ def test_the_sizes_are_those_of_a_real_buffer_and_its_outputs(rank, shrink):
     )
 
 
+def test_nvshmem_s_own_memory_counts_across_nodes(capsys):
+    one_node, two, eight = sizes(capsys, "--engine", "vllm", "--ranks", 8, 16, 64)
+    assert one_node["nvshmem"] == 0 and 64 << 20 < two["nvshmem"] < eight["nvshmem"] < 256 << 20
+    assert two["total"] == two["decode"] + two["prefill"] + two["nvshmem"]
+    assert sizes(capsys, "--ranks", 16)[0]["nvshmem"] == two["nvshmem"]
+
+
 def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--version"])
@@ -61,7 +68,7 @@ def test_the_version(capsys):
 def test_an_engine_s_table(capsys):
     assert cli.main(["size", "--engine", "vllm", "--ranks", "8"]) == 0
     title, _, row = capsys.readouterr().out.splitlines()
-    assert "a decode cap of 256" in title and row.split() == ["8", "126", "76", "202"]
+    assert "a decode cap of 256" in title and row.split() == ["8", "126", "76", "0", "202"]
     assert "leave out --shrink" in refusal_of(capsys, "size", "--engine", "sglang", "--shrink")
 
 
@@ -69,8 +76,8 @@ def test_the_table(capsys):
     assert cli.main(["size", "--model", "Mixtral", "--ranks", "3", "8", "--cap", "64"]) == 0
     title, _, _, uneven, even, *notes = capsys.readouterr().out.splitlines()
     assert "hidden 4096, 8 experts, top-2, at most 64 tokens" in title
-    assert uneven.split()[3] == "-" and "divide" in notes[-1]
-    assert even.split()[3] == "16"
+    assert uneven.split()[4] == "-" and "divide" in notes[-1]
+    assert even.split()[4] == "16"
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ class HeapMemory(Region):
             self.same_node = [
                 network.address_on(peer, self.local) if is_same_node[peer] else None for peer in ranks
             ]
-            rendezvous.together(self._start)
+            self.library_bytes = network.taken_bytes
+            self._start(rendezvous)
         except BaseException:
             self.close()
             raise

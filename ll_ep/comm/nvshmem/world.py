@@ -22,14 +22,13 @@ from ..rendezvous import Rendezvous
 from ..settings import Links
 from . import library
 from .compiler import cubin_of
+from .footprint import HEAP_STEP_BYTES, MOST_QUEUE_PAIRS, TEAMS
 from .nics import ENABLE_IBGDA, obstacle_to_ibgda
 
 logger = logging.getLogger("ll_ep")
 
 Value = TypeVar("Value")
 
-# NVSHMEM's own step of 512 MiB is more than many buffers need.
-HEAP_STEP_BYTES = 64 << 20
 PROBE_BYTES = ALIGNMENT = 128
 WHERE_THE_CAUSE_IS = (
     "NVSHMEM prints the cause on the rank where it failed, and more with NVSHMEM_DEBUG=INFO. "
@@ -63,8 +62,11 @@ class Network:
         rendezvous.together(self._check_usable)
         if len(set(rendezvous.gather(world.process))) < rendezvous.ranks:
             raise Unreachable("ranks on different nodes share a process, but NVSHMEM needs one for each")
+        self.taken_bytes = 0
         if not any(rendezvous.gather(library.is_initialised())):
+            free, _ = torch.cuda.mem_get_info(device)
             self._start(links)
+            self.taken_bytes = max(free - torch.cuda.mem_get_info(device)[0], 0)
         self.pes = self._find_pes()
         rendezvous.together(self._join)
         if not world.probe:
@@ -192,7 +194,8 @@ def _environment(links: Links, is_on_one_machine: bool, has_ibgda: bool) -> Iter
     """NVSHMEM takes its settings from the environment as it starts. The user's own come first."""
     wanted: dict[str, object] = {
         ENABLE_IBGDA: int(has_ibgda),
-        "NVSHMEM_IBGDA_NUM_RC_PER_PE": links.queue_pairs,
+        "NVSHMEM_IBGDA_NUM_RC_PER_PE": min(links.queue_pairs, MOST_QUEUE_PAIRS),
+        "NVSHMEM_MAX_TEAMS": TEAMS,
         "NVSHMEM_DISABLE_P2P": int(not links.nvlink),
         "NVSHMEM_DISABLE_MNNVL": int(not links.fabric),
         "NVSHMEM_CUMEM_GRANULARITY": HEAP_STEP_BYTES,
