@@ -29,7 +29,10 @@ test-engines-gpu:
 stress: $(INSTALLED)
 	$(PYTHON) -m tests.harness.stress $(ARGS)
 	$(PYTHON) -m tests.harness.stress --shrink --trips 20000
+	$(PYTHON) -m tests.harness.stress --node-size 4 $(ARGS)
+	$(PYTHON) -m tests.harness.stress --node-size 2 $(ARGS)
 	$(PYTHON) -m tests.harness.normal_stress
+	$(PYTHON) -m tests.harness.normal_stress --node-size 2
 
 # Without torch's cache each tensor is an allocation of its own, so the tool knows its bounds.
 # cuda-python probes for driver functions as it loads, and each miss would count as an API error.
@@ -42,6 +45,7 @@ bench: $(INSTALLED)
 	$(PYTHON) -m ll_ep bench --experts 32 $(ARGS)
 	$(PYTHON) -m benchmarks.phases
 	$(PYTHON) -m benchmarks.overlap
+	$(PYTHON) -m benchmarks.network
 	$(PYTHON) -m benchmarks.statistics_cost
 	$(PYTHON) -m benchmarks.permute
 	$(PYTHON) -m benchmarks.normal
@@ -52,7 +56,7 @@ lint: $(INSTALLED)
 	$(PYTHON) -m mypy
 	$(dir $(PYTHON))lint-imports --no-cache
 	$(dir $(PYTHON))clang-format --dry-run --Werror $(NATIVE_SOURCES) \
-		$(shell find tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+		$(shell find tests benchmarks/simulated_nic -name '*.h' -o -name '*.cu*' -o -name '*.cpp')
 
 .venv/installed: pyproject.toml setup.py $(NATIVE_SOURCES)
 	python3 -m venv .venv

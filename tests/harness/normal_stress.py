@@ -15,6 +15,7 @@ import ll_ep
 from ll_ep import Config
 
 from .local_ranks import ThreadComm, on_threads
+from .nodes import hostile_nodes
 from .normal_trips import TINY, Case, FusedTrip, Trip
 
 FP8 = torch.float8_e4m3fn
@@ -26,20 +27,28 @@ PLANS = {
 }
 
 
-def make_buffers(ranks, nbytes):
+def make_buffers(ranks, sizes):
     values, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
     comms = [ThreadComm(rank, values, barrier) for rank in range(ranks)]
     return on_threads(
-        [lambda comm=comm: ll_ep.Buffer(None, nbytes, comm=comm, timeout_s=3) for comm in comms]
+        [lambda comm=comm: ll_ep.Buffer(None, *sizes, comm=comm, timeout_s=3) for comm in comms]
     )
 
 
-def stress(ranks, cases, rounds):
-    buffers = make_buffers(ranks, max(case.hints(ranks)[0] for case in cases))
+def stress(ranks, cases, rounds, node_size):
+    sizes = [max(each) for each in zip(*(case.hints(ranks, node_size) for case in cases), strict=True)]
+    nodes = hostile_nodes(ranks, node_size, sum(sizes), seed=0)
+    with nodes.joining():
+        buffers = make_buffers(ranks, sizes)
     streams = [torch.cuda.Stream() for _ in buffers]
     scripts = []
     for case in cases:
-        trips, worst, graphs, fused = [Trip(buffer, case) for buffer in buffers], case.worst(ranks), [], []
+        trips, worst, graphs, fused = (
+            [Trip(buffer, case, node_size) for buffer in buffers],
+            case.worst(ranks),
+            [],
+            [],
+        )
         for trip, stream in zip(trips, streams, strict=True):
             graphs.append(torch.cuda.CUDAGraph())
             with torch.cuda.graph(graphs[-1], stream=stream):
@@ -51,11 +60,12 @@ def stress(ranks, cases, rounds):
     torch.cuda._sleep(1)  # Loads it while no kernel waits.
     for _ in range(rounds):
         torch.cuda.synchronize()
-        for _, _, graphs, _ in scripts:
-            for graph, stream in zip(graphs, streams, strict=True):
-                with torch.cuda.stream(stream):
-                    torch.cuda._sleep(int(torch.randint(100_000, ())))
-                    graph.replay()
+        with nodes.running(streams):
+            for _, _, graphs, _ in scripts:
+                for graph, stream in zip(graphs, streams, strict=True):
+                    with torch.cuda.stream(stream):
+                        torch.cuda._sleep(int(torch.randint(100_000, ())))
+                        graph.replay()
         for buffer in buffers:
             buffer.check()
         for trips, worst, _, fused in scripts:
@@ -73,11 +83,14 @@ def stress(ranks, cases, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--node-size", type=int, help="the ranks of a node, with a hostile NIC between nodes")
+    rounds, node_size = vars(parser.parse_args()).values()
     # Streams that share a hardware queue would wait for each other.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     for ranks, cases in PLANS.items():
-        stress(ranks, cases, rounds)
+        if node_size and (ranks <= node_size or ranks % node_size):
+            continue
+        stress(ranks, cases, rounds, node_size)
         print(f"{ranks} ranks: {rounds} rounds are right", flush=True)
 
 

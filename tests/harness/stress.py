@@ -17,8 +17,10 @@ import torch
 import ll_ep
 
 from . import reference
+from .bundles import bundles_from
 from .flags import flags_up_to
 from .local_ranks import make_local_buffers
+from .nodes import hostile_nodes
 from .trips import FORMATS, as_bits, run_expert
 
 BANK_ROWS, DRAWS, CAP = 4099, 100_003, 12
@@ -179,6 +181,17 @@ def write_scripts(banks, ranks, count, choose, in_slots=False, hooks=1):
     return scripts, order
 
 
+def with_hooks_swapped(order):
+    """Where the hooks of two trips follow each other, as another rank may run them."""
+    is_hook = [order[:at].count(index) in (1, 3) for at, index in enumerate(order)]
+    swapped, at = list(order), 0
+    while at + 1 < len(order):
+        if swaps := is_hook[at] and is_hook[at + 1]:
+            swapped[at : at + 2] = order[at + 1], order[at]
+        at += 1 + swaps
+    return swapped
+
+
 def play_eagerly(ranks, scripts, order, choose):
     """Step by step across the ranks, so that every send is queued before any hook that needs it."""
     for rank in ranks:
@@ -191,6 +204,8 @@ def play_eagerly(ranks, scripts, order, choose):
 
 
 def capture(rank, scripts, order, choose):
+    if rank.buffer.rank % 2 and all(script.has_hooks and script.slot is None for script in scripts):
+        order = with_hooks_swapped(order)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(rank.stream):
         graph.capture_begin()
@@ -199,39 +214,41 @@ def capture(rank, scripts, order, choose):
     return graph
 
 
-def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False):
+def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=None):
     """Returns how many trips each rank made, and whether any saw a wrong value."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
     banks = [Bank(rank_count, *shape) for shape in SHAPES]
     nbytes = max(ll_ep.Buffer.get_low_latency_rdma_size_hint(CAP, h, rank_count, e) for h, e, _, _ in SHAPES)
     # Every rank's waiting kernel, and the one that starts behind it, must fit on the GPU at once.
-    max_sms = torch.cuda.get_device_properties(0).multi_processor_count // (2 * rank_count)
+    sms = torch.cuda.get_device_properties(0).multi_processor_count - rank_count * bool(node_size)
+    max_sms, nodes = sms // (2 * rank_count), hostile_nodes(rank_count, node_size, 5 * nbytes, seed)
     draws = torch.randint(BANK_ROWS, (DRAWS, rank_count * CAP), device="cuda")
-    # So that the number of its tokens decides whether a rank's call has flags.
-    with flags_up_to(250_000):
+    # So that the number of its tokens decides whether a rank's call has flags, or goes in bundles.
+    with flags_up_to(250_000), bundles_from(1000), nodes.joining():
         buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
     ranks = [StreamRank(buffer, draws) for buffer in buffers]
     # The scripts' tensors must outlive the streams' work. Those that name slots come last, since a buffer
     # that has seen one keeps fewer other calls pending.
     kept = [
-        write_scripts(banks, rank_count, 1 + index % 7, choose, index >= 8, 0.5)
+        write_scripts(banks, rank_count, 1 + index % 7, choose, index >= 8, 1 if index % 3 == 1 else 0.5)
         for index in range(graph_count)
     ]
     torch.cuda.synchronize()
     graphs = [(len(each[0]), [capture(rank, *each, choose) for rank in ranks]) for each in kept]
 
     done = 0
-    while done < trips:
-        if choose.random() < 0.01:
-            kept.append(write_scripts(banks, rank_count, count := choose.randint(1, 3), choose))
-            play_eagerly(ranks, *kept[-1], choose)
-        else:
-            count, by_rank = choose.choice(graphs)
-            for index in choose.sample(range(rank_count), rank_count):
-                with torch.cuda.stream(ranks[index].stream):
-                    by_rank[index].replay()
-        done += count
+    with nodes.running([rank.stream for rank in ranks]):
+        while done < trips:
+            if choose.random() < 0.01:
+                kept.append(write_scripts(banks, rank_count, count := choose.randint(1, 3), choose))
+                play_eagerly(ranks, *kept[-1], choose)
+            else:
+                count, by_rank = choose.choice(graphs)
+                for index in choose.sample(range(rank_count), rank_count):
+                    with torch.cuda.stream(ranks[index].stream):
+                        by_rank[index].replay()
+            done += count
     for rank in ranks:
         rank.buffer.check()
     return [int(rank.trips) for rank in ranks], any(rank.wrong for rank in ranks)
@@ -244,11 +261,12 @@ def main():
     parser.add_argument("--trips", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shrink", action="store_true", help="with enable_shrink, and so with wait kernels")
+    parser.add_argument("--node-size", type=int, help="the ranks of a node, with a hostile NIC between nodes")
     options = parser.parse_args()
     # Ranks would deadlock if two shared a hardware queue.
     os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32")
     start = time.monotonic()
-    made, wrong = stress(options.trips, seed=options.seed, shrink=options.shrink)
+    made, wrong = stress(options.trips, seed=options.seed, shrink=options.shrink, node_size=options.node_size)
     verdict = "WRONG VALUES" if wrong else "every value right"
     print(
         f"{len(made)} ranks made {min(made)} round trips each in {time.monotonic() - start:.0f} s: {verdict}"

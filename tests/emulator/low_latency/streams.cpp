@@ -22,11 +22,13 @@ struct Stream {
   std::deque<Launch> launches;  // The first is running, if there are warps.
   std::vector<std::unique_ptr<gpu::Warp>> warps;
   std::map<std::pair<int, std::string>, void*> shared_variables;
+  std::vector<std::vector<uint4>> unchecked_memory;
   int slowness;
   int turns_left = -1;
 };
 
 std::vector<Stream> streams;
+bool checks_memory;
 
 void start_kernel(int rank) {
   Stream& stream = streams[rank];
@@ -53,7 +55,7 @@ void run_a_warp(int rank) {
   if (!stream.warps.empty()) return;
   happens_before::end_kernel(rank);
   stream.launches.pop_front();
-  stream.shared_variables.clear();
+  stream.shared_variables.clear(), stream.unchecked_memory.clear();
 }
 
 bool has_work(const Stream& stream) { return !stream.launches.empty() && stream.turns_left; }
@@ -63,6 +65,7 @@ bool has_work(const Stream& stream) { return !stream.launches.empty() && stream.
 void reset(int ranks, bool finds_races) {
   happens_before::reset(finds_races ? ranks : 0, kMostBlocks, kMostThreads);
   streams = std::vector<Stream>(ranks);
+  checks_memory = finds_races;
   nic::reset({}, 0);
   gpu::clock_ns = 0;
 }
@@ -95,11 +98,13 @@ void run(unsigned seed) {
 void* shared_variable(const char* name, size_t bytes) {
   Stream& stream = streams[gpu::warp->block->rank];
   void*& variable = stream.shared_variables[{gpu::warp->block->index, name}];
-  if (!variable)
-    variable =
-        happens_before::allocate(std::string("the shared variable ") + name,
-                                 bytes ? bytes : stream.launches.front().dynamic_shared_bytes, sizeof(uint4));
-  return variable;
+  if (variable) return variable;
+  if (!bytes) bytes = stream.launches.front().dynamic_shared_bytes;
+  // Checked memory is never used again, so a long run would use it up.
+  if (!checks_memory)
+    return variable = stream.unchecked_memory.emplace_back(bytes / sizeof(uint4) + 1).data();
+  return variable =
+             happens_before::allocate(std::string("the shared variable ") + name, bytes, sizeof(uint4));
 }
 
 }  // namespace streams
