@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ...api.buffer import Buffer
+from ...api.elastic import ElasticBuffer
 from ...common.formats import VALUES_PER_SCALE
 from .job import Batch, Job
 
@@ -24,8 +25,10 @@ class Contender(ABC):
     received: tuple[torch.Tensor, ...]
     y: torch.Tensor
     sums: torch.Tensor
+    hook: Any
     link = "gloo"
     format = "bf16"
+    has_hooks = True
     can_be_captured = False
     rows_outlive_combine = True
     buffer_bytes: int | None = None
@@ -35,10 +38,10 @@ class Contender(ABC):
         self.bf16_row_bytes = 2 * job.model.hidden
 
     def dispatch_phases(self) -> Phases:
-        return {"dispatch": self.dispatch}
+        return self._phases("dispatch", self.dispatch)
 
     def combine_phases(self) -> Phases:
-        return {"combine": self.combine}
+        return self._phases("combine", self.combine)
 
     @abstractmethod
     def dispatch(self) -> None:
@@ -59,6 +62,20 @@ class Contender(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _phases(self, name: str, call: Callable[[], None]) -> Phases:
+        if self.has_hooks and self.job.hooks:
+            return {f"{name} send": call, f"{name} hook": lambda: self.hook()}
+        return {name: call}
+
+
+def _place(job: Job, device: torch.device) -> dict[str, Any]:
+    return {
+        "device": device,
+        "backend": job.backend,
+        "max_sms": job.max_sms,
+        "ranks_per_node": job.ranks_per_node,
+    }
+
 
 class ExpertMajor(Contender):
     """DeepEP's low-latency calls, of any module that has them."""
@@ -72,13 +89,7 @@ class ExpertMajor(Contender):
         hint = buffer_type.get_low_latency_rdma_size_hint(job.cap, hidden, self.ranks, experts, **sizing)
         options: dict[str, Any] = {"low_latency_mode": True, "explicitly_destroy": True}
         if self.is_ours:
-            options.update(
-                allow_mnnvl=True,
-                device=device,
-                backend=job.backend,
-                max_sms=job.max_sms,
-                ranks_per_node=job.ranks_per_node,
-            )
+            options.update(_place(job, device), allow_mnnvl=True)
         else:
             options.update(num_qps_per_rank=experts // self.ranks)
         self.buffer = buffer_type(dist.group.WORLD, 0, hint, **options)
@@ -86,12 +97,6 @@ class ExpertMajor(Contender):
         self.link = self.buffer.backend if self.is_ours else module
         self.can_be_captured = device.type == "cuda" and self.link != "torch"
         self.buffer_bytes = self.buffer.nbytes if self.is_ours else hint
-
-    def dispatch_phases(self) -> Phases:
-        return self._split(super().dispatch_phases())
-
-    def combine_phases(self) -> Phases:
-        return self._split(super().combine_phases())
 
     def dispatch(self) -> None:
         job, batch = self.job, self.batch
@@ -130,10 +135,6 @@ class ExpertMajor(Contender):
 
     def _more_options(self) -> dict[str, Any]:
         return {}
-
-    def _split(self, whole: Phases) -> Phases:
-        ((name, send),) = whole.items()
-        return {f"{name} send": send, f"{name} hook": lambda: self.hook()} if self.job.hooks else whole
 
 
 class Weighted(ExpertMajor):
@@ -185,7 +186,61 @@ class InSlot(TokenMajor):
         return {"slot": 0}
 
 
+class Elastic(Contender):
+    """DeepEP V2's calls, as a decode step makes them: with no wait on the host."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        super().__init__(job)
+        assert dist.group.WORLD is not None
+        self.buffer = ElasticBuffer(
+            dist.group.WORLD,
+            num_max_tokens_per_rank=job.cap,
+            hidden=job.model.hidden,
+            num_topk=job.model.topk,
+            explicitly_destroy=True,
+            **_place(job, device),
+        )
+        self.link, self.buffer_bytes = self.buffer.backend, self.buffer.nbytes
+        self.can_be_captured = device.type == "cuda" and self.link != "torch"
+
+    def dispatch(self) -> None:
+        def keep(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: Any) -> None:
+            self.received, self.handle = (rows, ids, weights), handle
+
+        batch, options = self.batch, {"num_experts": self.job.model.experts, "do_cpu_sync": False}
+        self._call(keep, self.buffer.dispatch, batch.x, batch.ids, batch.weights, **options)
+
+    def run_experts(self) -> None:
+        rows, ids, weights = self.received
+        self.y = self.batch.weighted_here(
+            rows, ids.where(ids < 0, ids + self.batch.local_experts.start), weights
+        )
+
+    def combine(self) -> None:
+        def keep(sums: torch.Tensor, _: None) -> None:
+            self.sums = sums
+
+        self._call(keep, self.buffer.combine, self.y, self.handle)
+
+    def link_bytes(self) -> tuple[int, int]:
+        return (each_way := self.batch.rows_to_ranks * self.bf16_row_bytes), each_way
+
+    def close(self) -> None:
+        self.buffer.destroy()
+
+    def _call(
+        self, keep: Callable[..., None], call: Callable[..., Any], *inputs: object, **options: object
+    ) -> None:
+        results = call(*inputs, **options, defer_epilogue=self.job.hooks)
+        if self.job.hooks:
+            self.hook = lambda: keep(*results.current_stream_wait())
+        else:
+            keep(*results[:-1])
+
+
 class Collectives(Contender):
+    has_hooks = False
+
     def __init__(self, job: Job, device: torch.device) -> None:
         super().__init__(job)
         self.link = "nccl" if device.type == "cuda" else "gloo"
@@ -255,6 +310,7 @@ BUILT_IN: dict[str, Callable[[Job, torch.device], Contender]] = {
     "weighted": Weighted,
     "token-major": TokenMajor,
     "in-slot": InSlot,
+    "elastic": Elastic,
     "allgather": AllGather,
     "all-to-all": AllToAll,
 }
