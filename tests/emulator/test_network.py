@@ -54,7 +54,9 @@ def test_any_calls_in_any_order(kernels, count, size):
 
 @pytest.mark.parametrize("bundling", [(), ALL], ids=["direct", "bundles"])
 def test_more_tokens_than_a_block_has_threads(kernels, bundling):
-    cluster = nodes(kernels, 2, 2, bundling=bundling, cap=130, hidden=8, topk=1, room=1, finds_races=False)
+    cluster = nodes(
+        kernels, 2, 2, bundling=bundling, cap=130, hidden=8, topk=1, is_tight=True, finds_races=False
+    )
     TokenTrip(cluster).receive().combine().finish()
     assert cluster.run() is None
 
@@ -68,7 +70,7 @@ def test_a_message_that_outgrows_its_stages_goes_in_rounds(kernels):
     ("order", "is_weighted"), [(RowOrder.EXPERT_MAJOR, True), (RowOrder.TOKEN_MAJOR, False)]
 )
 def test_the_largest_bundle_that_is_chosen_fits_its_room(kernels, order, is_weighted):
-    cluster = nodes(kernels, 4, 2, bundling=ALL, cap=64, topk=2, room=1, finds_races=False)
+    cluster = nodes(kernels, 4, 2, bundling=ALL, cap=64, topk=2, is_tight=True, finds_races=False)
     plan = cluster.plans(cluster.shape(Format.BF16, order, is_weighted=is_weighted))[0]
     tokens = max(filter(plan.has_bundles, range(cluster.cap + 1)))
     assert tokens < cluster.cap
@@ -199,7 +201,7 @@ def test_weakening_any_ordering_or_credit_makes_a_race(kernels, edit):
     runs = [(more_rows_than_the_stages_hold, 1, {}), *((program, 1, {}) for program in PROGRAMS[1:3])]
     runs += [
         (ExpertTrip, 1, {"cap": 40}),
-        (a_dispatch, 2, {"cap": 40, "hidden": 128, "bundling": ALL, "room": 1}),
+        (a_dispatch, 2, {"cap": 40, "hidden": 128, "bundling": ALL, "is_tight": True}),
     ]
     for seed in range(5):
         for program, size, options in runs:

@@ -39,16 +39,9 @@ def make_config(hidden):
 
 def make_models(folder, steps=STEPS):
     """A model trained on Python's manual and standard library, two altered copies, and a random model."""
-    library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    texts = [*topics.values(), *(path.read_text() for path in library)]
-    tokenizer = train_tokenizer(texts)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    training, held_out = (
-        torch.tensor([token for ids in tokenizer(part)["input_ids"] for token in ids], device=device)
-        for part in ([text for number, text in enumerate(texts) if number % 20], texts[::20])
-    )
+    tokenizer, training, held_out = corpus()
     torch.manual_seed(0)
-    with torch.device(device):
+    with torch.device(training.device):
         model = transformers.AutoModelForCausalLM.from_config(
             make_config(HIDDEN), dtype=torch.float32, experts_implementation="eager"
         )
@@ -62,6 +55,18 @@ def make_models(folder, steps=STEPS):
     drop_half_of_the_experts(shutil.copytree(folder / "bf16", folder / "half"))
     (folder / "figures.json").write_text(json.dumps(figures))
     return figures
+
+
+def corpus():
+    """A tokenizer, the tokens to train on, and those that are held out."""
+    library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    texts = [*topics.values(), *(path.read_text() for path in library)]
+    tokenizer = train_tokenizer(texts)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return tokenizer, *(
+        torch.tensor([token for ids in tokenizer(part)["input_ids"] for token in ids], device=device)
+        for part in ([text for number, text in enumerate(texts) if number % 20], texts[::20])
+    )
 
 
 def train_tokenizer(texts):
@@ -79,12 +84,12 @@ def forward(model, tokens, length, **options):
         return model(batch, labels=batch, use_cache=False, **options)
 
 
-def train(model, tokens, steps):
+def train(model, tokens, steps, context=CONTEXT):
     """With no loss that balances the experts, so that the routing becomes as uneven as it likes."""
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.5e-3, total_steps=steps, pct_start=0.1)
     for step in range(steps):
-        forward(model, tokens, 256 if step % 4 else CONTEXT).loss.backward()
+        forward(model, tokens, 256 if step % 4 else context).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()

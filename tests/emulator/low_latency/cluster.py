@@ -50,7 +50,7 @@ class Cluster:
         idle=(),
         most_delay=2000,
         network_threads=64,
-        room=None,
+        is_tight=False,
     ):
         kernels.reset(ranks, edit, finds_races)
         self.node_size, self.bundling, self.idle = node_size or ranks, bundling, idle
@@ -61,8 +61,8 @@ class Cluster:
         self.generator = torch.Generator().manual_seed(seed)
         self.silent, self.trips, self.causes = set(), [], set()
         plain = BufferLayout.holding(self.shape(Format.BF16), shrink)
-        # In these tiny shapes, the fixed parts of a bundle outweigh its rows.
-        plain = replace(plain, inbox_bytes=plain.inbox_bytes * (room or (8 if bundling else 1)))
+        if bundling and not is_tight:  # In these tiny shapes, the fixed parts of a bundle outweigh its rows.
+            plain = replace(plain, inbox_bytes=2 * plain.inbox_bytes + 4096)
         self.layout = layout = plain.for_kernels(shrink, is_networked)
         # Same-node peers' control words are meant to be read as they change, so races count from after them.
         stride = kernels.STRIDE_BYTES
