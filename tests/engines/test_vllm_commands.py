@@ -1,6 +1,7 @@
 """The serve commands of vLLM's published recipes, with the flag added and nothing taken away."""
 
 import shlex
+from unittest.mock import Mock
 
 import pytest
 import transformers
@@ -34,10 +35,12 @@ Mixtral -dp 2 -ep --enforce-eager
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     """vLLM's CPU platform refuses EPLB, and turns chunked prefill off for DeepSeek's attention."""
-    from vllm.config import ModelConfig
+    from vllm.config import ModelConfig, parallel
     from vllm.platforms import current_platform
 
-    monkeypatch.setattr(type(current_platform), "supports_eplb", lambda _: True, raising=False)
+    # Older versions ask for the kind of device.
+    answers = {"supports_eplb": lambda: True, "is_cuda_alike": lambda: True}
+    monkeypatch.setattr(parallel, "current_platform", Mock(wraps=current_platform, **answers))
     monkeypatch.setattr(ModelConfig, "use_mla", False)
 
 
