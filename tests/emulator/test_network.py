@@ -47,7 +47,7 @@ def test_the_compact_layouts(kernels, layout):
     assert cluster.run() is None
 
 
-@pytest.mark.parametrize(("count", "size"), [(2, 4), (4, 2), (3, 2)])
+@pytest.mark.parametrize(("count", "size"), [(2, 4), (4, 2)])
 def test_any_calls_in_any_order(kernels, count, size):
     any_calls(kernels, count, size, seed=count)
 

@@ -27,7 +27,7 @@ class Runtime:
         report = kernels.Report(page, 0, kernels.allocate("the count of interrupts", 4, LINE_BYTES, 4))
         report.clear()
         place = {"local": base, "rank": 0, "same_node": [base], "remote_peers": [], "network": None}
-        self.region = SimpleNamespace(**place, report=report, nbytes=nbytes, description="")
+        self.region = SimpleNamespace(**place, report=report, nbytes=nbytes, library_bytes=0, description="")
         self.endpoint = open_endpoint(self.region)
         self.lifetime = SimpleNamespace(
             note_use=lambda: 0,
