@@ -19,7 +19,7 @@ class BundleItem {
         part_(item / params.network.remote_peers),
         peer_(window_.topology().remote_peers[item % params.network.remote_peers]),
         first_peer_(forwarding_.first_of_node(peer_)),
-        forwarder_(first_peer_ + window_.rank % forwarding_.node_size),
+        forwarder_(forwarding_.forwarder(window_.rank, peer_)),
         bundle_(advance(window_.base,
                         forwarding_.outgoing(slot_of(epoch), forwarding_.remote_node(peer_, window_.rank)))) {
   }

@@ -1,6 +1,7 @@
 // A call between its send and its receive.
 #pragma once
 
+#include <type_traits>
 #include <variant>
 
 #include "internode_ll/endpoint.h"
@@ -29,34 +30,28 @@ class SentCall {
  private:
   void launch(Address, Received) const {}
 
-  void launch(Address stream, const DispatchRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, expected_,
-                             params.waited_ns);
-    launch_dispatch_recv(endpoint_.on(stream), params, expected_);
+  template <typename Params>
+  void launch(Address stream, const Params& params) const {
+    constexpr Phase kPhase =
+        std::is_base_of_v<CombineRecv, Params> ? Phase::kCombineReceive : Phase::kDispatchReceive;
+    endpoint_.wait_for_peers(stream, kPhase, params.handle, epoch_, expected_, params.waited_ns);
+    launch_receive(endpoint_.on(stream), params);
   }
 
-  void launch(Address stream, const TokenRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, expected_,
-                             params.waited_ns);
-    launch_token_recv(endpoint_.on(stream), params, expected_);
+  void launch_receive(const Launcher& on, const DispatchRecv& params) const {
+    launch_dispatch_recv(on, params, expected_);
   }
-
-  void launch(Address stream, const CompactRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kDispatchReceive, params.handle, epoch_, expected_,
-                             params.waited_ns);
-    launch_compact_recv(endpoint_.on(stream), params);
+  void launch_receive(const Launcher& on, const TokenRecv& params) const {
+    launch_token_recv(on, params, expected_);
   }
-
-  void launch(Address stream, const BiasedCombineRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, expected_,
-                             params.waited_ns);
-    launch_combine_recv_biased(endpoint_.on(stream), params, expected_);
+  void launch_receive(const Launcher& on, const CompactRecv& params) const {
+    launch_compact_recv(on, params);
   }
-
-  void launch(Address stream, const CombineRecv& params) const {
-    endpoint_.wait_for_peers(stream, Phase::kCombineReceive, params.handle, epoch_, expected_,
-                             params.waited_ns);
-    launch_combine_recv(endpoint_.on(stream), params, expected_);
+  void launch_receive(const Launcher& on, const CombineRecv& params) const {
+    launch_combine_recv(on, params, expected_);
+  }
+  void launch_receive(const Launcher& on, const BiasedCombineRecv& params) const {
+    launch_combine_recv_biased(on, params, expected_);
   }
 
   Endpoint endpoint_;

@@ -58,7 +58,7 @@ def round_trip(
         "cumulative_local_expert_recv_stats": stats,
     }
     rows, _, weights, handle = results = finish(buffer.dispatch, timing, **inputs, **fresh, **options)
-    reference.check_dispatch(results, *layout)
+    reference.check_dispatch(results, *layout, has_zero_padding=reference.cap > MOST_TOKENS)
     assert isinstance(handle._way, DecodeWay) == (reference.cap <= MOST_TOKENS)
     values, scales = parts_of(rows)
     if scales is not None and is_expanded:

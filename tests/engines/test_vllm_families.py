@@ -21,14 +21,23 @@ from ll_ep.tools.compare.servers import SHARE_OF_A_GPU, Deployment, Placement, P
 from ll_ep.tools.world import sharing_a_gpu
 
 from ..harness import commands
-from .test_vllm_serve import COMMON, ENVIRONMENT, NEW_TOKENS, QUICK, TOLERANT, assert_agree, await_status, up
+from .test_vllm_serve import (
+    COMMON,
+    ENVIRONMENT,
+    NEW_TOKENS,
+    QUICK,
+    STOPPING,
+    TOLERANT,
+    assert_agree,
+    await_status,
+    up,
+)
 from .vllm_families import CONTEXT, make_families
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 
 FLAG, STARTED_TOGETHER = ["--ep-backend", "ll_ep"], 4
 REARRANGING = '{"num_redundant_experts":2,"window_size":8,"step_interval":16,"use_async":false}'
-STOPPING = ["--worker-extension-cls", "tests.engines.stopping_worker.Stopping"]
 
 
 class Case(NamedTuple):

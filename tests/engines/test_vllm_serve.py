@@ -50,6 +50,7 @@ ENVIRONMENT = {
 QUICK = ["--max-num-seqs", "8", "-cc", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}']
 OVERLAP = ["--enable-dbo", "--dbo-decode-token-threshold", "2", "--dbo-prefill-token-threshold", "2"]
 TOLERANT = ["--enable-fault-tolerance", "--cpu-distributed-timeout-seconds", "20"]
+STOPPING = ["--worker-extension-cls", "tests.engines.stopping_worker.Stopping"]
 EXPERT_MAJOR = ["--additional-config", '{"ep_layout":"expert"}']
 TOKEN_MAJOR = ["--additional-config", '{"ep_layout":"token"}']
 TRITON = "token-major layout with TritonExperts .* normal mode with TritonExperts"
@@ -135,8 +136,7 @@ class Running:
         if test is test_the_llm_class:
             port = free_port()
             return [self._start_offline_rank(rank, port) for rank in range(2)]
-        stopping = ["--worker-extension-cls", "tests.engines.stopping_worker.Stopping"]
-        return self.deploy("stopped", "bf16", *QUICK, *stopping, "--additional-config", '{"ep_timeout_s":20}')
+        return self.deploy("stopped", "bf16", *QUICK, *STOPPING, "--additional-config", '{"ep_timeout_s":20}')
 
     def _start_offline_rank(self, rank, port):
         place = {"SIZE": 2, "RANK": rank, "RANK_LOCAL": 0, "MASTER_IP": "127.0.0.1", "MASTER_PORT": port}

@@ -6,14 +6,23 @@ python -m tests.engines.vllm_families FOLDER
 import json
 import shutil
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from .vllm_models import EXPERTS, LAYERS, TOPK, VOCABULARY, corpus, train
+from .vllm_models import (
+    EXPERTS,
+    LAYERS,
+    NOT_EXPERTS,
+    TOPK,
+    VOCABULARY,
+    corpus,
+    edited,
+    experts_weights,
+    train,
+)
 
 HIDDEN, INTERMEDIATE, CONTEXT, STEPS, LORA_RANK = 512, 256, 1024, 150, 8
 SIZES = {
@@ -54,11 +63,6 @@ FAMILIES = {
     ),
     "mixtral": ("mixtral", {"num_local_experts": EXPERTS}),
 }
-NOT_EXPERTS = [
-    f"model.layers.{layer}.{name}"
-    for layer in range(LAYERS)
-    for name in ("mlp.gate", *(f"self_attn.{each}_proj" for each in "qkvo"))
-]
 
 
 def make_families(folder, steps=STEPS):
@@ -68,29 +72,13 @@ def make_families(folder, steps=STEPS):
         config = transformers.AutoConfig.for_model(family, **SIZES | fields)
         with torch.device(training.device):
             model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-            if steps:
-                train(model, training, steps, CONTEXT)
+            train(model, training, steps, CONTEXT)
         model.bfloat16().save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     add_prediction_layer(folder / "glm-4.5")
     quantise_per_tensor(shutil.copytree(folder / "qwen3", folder / "per-tensor-fp8"))
     quantise_to_int8(shutil.copytree(folder / "qwen3", folder / "int8"))
     make_adapter(folder / "qwen3", folder / "adapter")
-
-
-@contextmanager
-def edited(folder):
-    tensors, config = (
-        load_file(folder / "model.safetensors"),
-        json.loads((folder / "config.json").read_text()),
-    )
-    yield tensors, config
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def experts_weights(tensors):
-    return [name for name in tensors if ".experts." in name]
 
 
 def add_prediction_layer(folder):

@@ -6,6 +6,7 @@ import math
 import shutil
 import sys
 import sysconfig
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,6 +18,11 @@ from safetensors.torch import load_file, save_file
 LAYERS, EXPERTS, TOPK, VOCABULARY, BLOCK = 2, 8, 2, 4096, 128
 HIDDEN, CONTEXT = 1024, 8192 + 256
 STEPS, STEP_TOKENS = 400, 2 * CONTEXT
+NOT_EXPERTS = [
+    f"model.layers.{layer}.{name}"
+    for layer in range(LAYERS)
+    for name in ("mlp.gate", *(f"self_attn.{each}_proj" for each in "qkvo"))
+]
 
 
 def make_config(hidden):
@@ -109,31 +115,41 @@ def evaluate(model, tokens):
     }
 
 
+@contextmanager
+def edited(folder):
+    tensors, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    yield tensors, config
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def experts_weights(tensors):
+    return [name for name in tensors if ".experts." in name]
+
+
 def drop_half_of_the_experts(folder):
     """What the model would compute if the second of two ranks sent nothing back."""
-    tensors = load_file(folder / "model.safetensors")
-    for layer, expert in itertools.product(range(LAYERS), range(EXPERTS // 2, EXPERTS)):
-        tensors[f"model.layers.{layer}.mlp.experts.{expert}.down_proj.weight"].zero_()
-    save_file(tensors, folder / "model.safetensors")
+    with edited(folder) as (tensors, _):
+        for layer, expert in itertools.product(range(LAYERS), range(EXPERTS // 2, EXPERTS)):
+            tensors[f"model.layers.{layer}.mlp.experts.{expert}.down_proj.weight"].zero_()
 
 
 def quantise_experts(folder):
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if ".experts." in name]:
-        blocks = tensors[name].float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        tensors[name] = (blocks / scales).to(torch.float8_e4m3fn).view(tensors[name].shape)
-        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
-    save_file(tensors, folder / "model.safetensors")
-    others = ["mlp.gate", *(f"self_attn.{each}_proj" for each in "qkvo")]
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [BLOCK, BLOCK],
-        "ignored_layers": [f"model.layers.{layer}.{name}" for layer in range(LAYERS) for name in others],
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    with edited(folder) as (tensors, config):
+        for name in experts_weights(tensors):
+            blocks = tensors[name].float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            tensors[name] = (blocks / scales).to(torch.float8_e4m3fn).view(tensors[name].shape)
+            tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [BLOCK, BLOCK],
+            "ignored_layers": NOT_EXPERTS,
+        }
 
 
 if __name__ == "__main__":
