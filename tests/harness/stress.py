@@ -7,6 +7,7 @@ waits and the ranks really race. Most trips come from graphs, replayed in random
 """
 
 import argparse
+import itertools
 import os
 import random
 import time
@@ -41,16 +42,27 @@ class Bank:
         values = values.cuda()
         self.x, self.ids, self.weights = x, ids, weights
         self.received = [as_bits(part.cuda()) for part in (values, scales) if part is not None]
-        outputs = run_expert(values[:, None], ids[..., None])
-        self.sums = reference.combine(outputs, ids, weights, experts)
-        self.sums_by_rank = reference.combine_by_rank(
-            outputs.cpu(), ids.cpu(), weights.cpu(), experts, ranks
-        ).cuda()
         self.chooses = (ids[None] == torch.arange(experts, device="cuda")[:, None, None]).any(2)
         homes = [rank for rank in range(ranks) for _ in reference.experts_of(rank, ranks, experts)]
         self.homes = torch.tensor([*homes, -1], device="cuda")[ids]
-        reached = sum((self.homes == rank).any(1, keepdim=True) for rank in range(ranks))
-        self.token_sums = (x.float() * reached).bfloat16()
+        self.ranks, self.outputs = ranks, run_expert(values[:, None], ids[..., None])
+        self.sums, self.sums_by_rank, self.token_sums = self.sums_without(-1)
+
+    def sums_without(self, lost):
+        ids = self.ids.where(self.homes != lost, -1)
+        on_host = (each.cpu() for each in (self.outputs, ids, self.weights))
+        reached = sum((self.homes == rank).any(1, keepdim=True) for rank in range(self.ranks) if rank != lost)
+        return (
+            reference.combine(self.outputs, ids, self.weights, self.experts),
+            reference.combine_by_rank(*on_host, self.experts, self.ranks).cuda(),
+            (self.x.float() * reached).bfloat16(),
+        )
+
+    def lose(self, rank):
+        """In place, since graphs read these."""
+        kept = self.sums, self.sums_by_rank, self.token_sums
+        for sums, without in zip(kept, self.sums_without(rank), strict=True):
+            sums.copy_(without)
 
 
 @dataclass
@@ -214,7 +226,7 @@ def capture(rank, scripts, order, choose):
     return graph
 
 
-def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=None):
+def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=None, loses_a_rank=False):
     """Returns how many trips each rank made, and whether any saw a wrong value."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
@@ -226,7 +238,9 @@ def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=
     draws = torch.randint(BANK_ROWS, (DRAWS, rank_count * CAP), device="cuda")
     # So that the number of its tokens decides whether a rank's call has flags, or goes in bundles.
     with flags_up_to(250_000), bundles_from(1000), nodes.joining():
-        buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
+        buffers = make_local_buffers(
+            rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink or loses_a_rank
+        )
     ranks = [StreamRank(buffer, draws) for buffer in buffers]
     # The scripts' tensors must outlive the streams' work. Those that name slots come last, since a buffer
     # that has seen one keeps fewer other calls pending.
@@ -237,18 +251,29 @@ def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=
     torch.cuda.synchronize()
     graphs = [(len(each[0]), [capture(rank, *each, choose) for rank in ranks]) for each in kept]
 
-    done = 0
-    with nodes.running([rank.stream for rank in ranks]):
-        while done < trips:
-            if choose.random() < 0.01:
-                kept.append(write_scripts(banks, rank_count, count := choose.randint(1, 3), choose))
-                play_eagerly(ranks, *kept[-1], choose)
-            else:
-                count, by_rank = choose.choice(graphs)
-                for index in choose.sample(range(rank_count), rank_count):
-                    with torch.cuda.stream(ranks[index].stream):
-                        by_rank[index].replay()
-            done += count
+    def make_trips(count, ranks, is_whole):
+        with nodes.running([rank.stream for rank in ranks]):
+            while count > 0:
+                if is_whole and choose.random() < 0.01:
+                    kept.append(write_scripts(banks, rank_count, made := choose.randint(1, 3), choose))
+                    play_eagerly(ranks, *kept[-1], choose)
+                else:
+                    made, by_rank = choose.choice(graphs)
+                    for rank in choose.sample(ranks, len(ranks)):
+                        with torch.cuda.stream(rank.stream):
+                            by_rank[rank.buffer.rank].replay()
+                count -= made
+        torch.cuda.synchronize()
+
+    make_trips(trips // (1 + loses_a_rank), ranks, is_whole=True)
+    if loses_a_rank:
+        lost = ranks.pop(choose.randrange(rank_count)).buffer.rank
+        for bank in banks:
+            bank.lose(lost)
+        for script in itertools.chain.from_iterable(scripts for scripts, _ in kept):
+            script.present[lost * CAP :][:CAP] = False
+        torch.cuda.synchronize()
+        make_trips(trips - trips // 2, ranks, is_whole=False)
     for rank in ranks:
         rank.buffer.check()
     return [int(rank.trips) for rank in ranks], any(rank.wrong for rank in ranks)
@@ -261,12 +286,19 @@ def main():
     parser.add_argument("--trips", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shrink", action="store_true", help="with enable_shrink, and so with wait kernels")
+    parser.add_argument("--lose-a-rank", action="store_true", help="the same, and one rank stops half-way")
     parser.add_argument("--node-size", type=int, help="the ranks of a node, with a hostile NIC between nodes")
     options = parser.parse_args()
     # Ranks would deadlock if two shared a hardware queue.
     os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32")
     start = time.monotonic()
-    made, wrong = stress(options.trips, seed=options.seed, shrink=options.shrink, node_size=options.node_size)
+    made, wrong = stress(
+        options.trips,
+        seed=options.seed,
+        shrink=options.shrink,
+        node_size=options.node_size,
+        loses_a_rank=options.lose_a_rank,
+    )
     verdict = "WRONG VALUES" if wrong else "every value right"
     print(
         f"{len(made)} ranks made {min(made)} round trips each in {time.monotonic() - start:.0f} s: {verdict}"
