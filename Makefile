@@ -31,6 +31,8 @@ stress: $(INSTALLED)
 	$(PYTHON) -m tests.harness.stress --shrink --trips 20000
 	$(PYTHON) -m tests.harness.stress --node-size 4 $(ARGS)
 	$(PYTHON) -m tests.harness.stress --node-size 2 $(ARGS)
+	$(PYTHON) -m tests.harness.stress --node-size 4 --lose-a-rank $(ARGS)
+	$(PYTHON) -m tests.harness.stress --node-size 2 --lose-a-rank $(ARGS)
 	$(PYTHON) -m tests.harness.normal_stress
 	$(PYTHON) -m tests.harness.normal_stress --node-size 2
 

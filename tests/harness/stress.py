@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import torch
 
 import ll_ep
+from ll_ep.low_latency.layout import BufferLayout
 
 from . import reference
 from .bundles import bundles_from
@@ -234,13 +235,13 @@ def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=
     nbytes = max(ll_ep.Buffer.get_low_latency_rdma_size_hint(CAP, h, rank_count, e) for h, e, _, _ in SHAPES)
     # Every rank's waiting kernel, and the one that starts behind it, must fit on the GPU at once.
     sms = torch.cuda.get_device_properties(0).multi_processor_count - rank_count * bool(node_size)
-    max_sms, nodes = sms // (2 * rank_count), hostile_nodes(rank_count, node_size, 5 * nbytes, seed)
+    shrink |= loses_a_rank
+    heap_bytes = BufferLayout.within(nbytes, rank_count).for_kernels(shrink, networked=True).nbytes
+    max_sms, nodes = sms // (2 * rank_count), hostile_nodes(rank_count, node_size, heap_bytes, seed)
     draws = torch.randint(BANK_ROWS, (DRAWS, rank_count * CAP), device="cuda")
     # So that the number of its tokens decides whether a rank's call has flags, or goes in bundles.
     with flags_up_to(250_000), bundles_from(1000), nodes.joining():
-        buffers = make_local_buffers(
-            rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink or loses_a_rank
-        )
+        buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
     ranks = [StreamRank(buffer, draws) for buffer in buffers]
     # The scripts' tensors must outlive the streams' work. Those that name slots come last, since a buffer
     # that has seen one keeps fewer other calls pending.
