@@ -33,7 +33,7 @@ def test_local_experts_are_those_whose_rows_arrive(rank):
 
 
 @pytest.mark.parametrize("hidden", [24, 264, 1024])
-@on_ranks(1, only=["cpu", "cuda"])
+@on_ranks(1, only=["cpu", "cuda"], one_node=True)
 def test_dequantised_rows_are_those_that_were_sent(rank, hidden):
     buffer = rank.buffer(case := Case(hidden=hidden, experts=1, topk=1))
     generator = torch.Generator().manual_seed(hidden)
