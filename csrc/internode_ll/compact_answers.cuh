@@ -10,20 +10,19 @@ namespace ll_ep::internode_ll {
 // combine's terms in the order of DeepEP V2.
 struct Answer {
   bool comes_back;
-  uint32_t earlier;  // The token's other rows from the same rank that come before it.
+  uint32_t earlier = 0;  // The token's other rows from the same rank that come before it.
   uint32_t return_row;
 
-  // `peer` is the expert's rank, or -1.
+  // `same_rank` has the choices whose expert is on the rank of this one's, and lacks this one if it has none.
   __device__ __forceinline__ Answer(const Window& window, const Shape& shape, uint32_t token, int expert,
-                                    int peer) {
-    const int topk = shape.topk.value;
-    if (lane_index() >= topk) peer = -1;
-    const unsigned same_peer = __match_any_sync(kAllLanes, peer);
-    const unsigned same_row =
-        same_peer & (shape.returns_per_expert ? __match_any_sync(kAllLanes, expert) : kAllLanes);
-    comes_back = peer >= 0 && same_row >> lane_index() == 1;
-    earlier = __popc(__ballot_sync(kAllLanes, comes_back) & same_peer & lanes_below());
-    return_row = window.return_row(token * topk + lane_index(), token * shape.most_answers() + earlier);
+                                    unsigned same_rank)
+      : comes_back(same_rank >> lane_index() == 1) {
+    if (shape.returns_per_expert) {
+      comes_back = (same_rank & __match_any_sync(kAllLanes, expert)) >> lane_index() == 1;
+      earlier = __popc(__ballot_sync(kAllLanes, comes_back) & same_rank & lanes_below());
+    }
+    return_row =
+        window.return_row(token * shape.topk.value + lane_index(), token * shape.most_answers() + earlier);
   }
 };
 

@@ -1,96 +1,144 @@
 // How each block of a compact receive learns every token's rows, with no barrier between blocks.
 #pragma once
 
-#include "common/block_sum.cuh"
-#include "internode_ll/parameters.h"
+#include "internode_ll/entry_list.cuh"
 
 namespace ll_ep::internode_ll {
 
-// Lists of bits in shared memory. Counting those below a token's gives its place. The first list has the
-// entries that chose this rank, the next ones those that chose each local expert, and the last has, rank by
-// rank, this rank's own tokens that went there.
+// Lists of a bit for each entry, in shared memory. The first has the entries that chose this rank, and the
+// others those that chose each local expert. The block marks them, and after one barrier a warp finds a place
+// by counting the bits below it. A scan would save that counting, but costs a small call over 1 us.
 class CompactIndex {
  public:
-  static int shared_bytes(int most_entries, int local_experts) {
-    return ((local_experts + 2) * words_for(most_entries) + local_experts + 1) * sizeof(Word);
+  LL_EP_PORTABLE static int words_for(const CompactRecv& params) {
+    return (params.local_experts + 1) * (params.shape.expert_rows / kWarpSize + 2);
   }
 
-  // The whole block calls this, the marks, a barrier, and count().
-  __device__ __forceinline__ CompactIndex(int entries, int local_experts, int own_bits)
-      : experts_(local_experts),
-        list_words_(words_for(entries)),
-        size_((local_experts + 1) * list_words_ + words_for(own_bits)) {
-    extern __shared__ uint2 index_memory[];
-    words_ = reinterpret_cast<Word*>(index_memory);
+  __device__ __forceinline__ explicit CompactIndex(const CompactRecv& params)
+      : params_(params), lists_(params.local_experts + 1) {
+    extern __shared__ uint32_t index_memory[];
+    counts_ = index_memory;
+  }
+
+  // A barrier must follow each of these two. The second is false if a cell never comes.
+  __device__ __forceinline__ void clear() const {
 #pragma unroll 1
-    for (int word = threadIdx.x; word < size_; word += blockDim.x) words_[word].bits = 0;
-    __syncthreads();
+    for (int word = threadIdx.x; word < words_for(params_); word += blockDim.x) counts_[word] = 0;
   }
 
-  __device__ __forceinline__ void mark_entry(uint32_t entry, int local_expert) const {
-    mark(0, entry), mark(1 + local_expert, entry);
-  }
-  __device__ __forceinline__ void mark_own(uint32_t bit) const { mark(1 + experts_, bit); }
-
-  __device__ __forceinline__ void count(int alignment) const {
-    scan(words_, size_, [&](int word) { return __popc(words_[word].bits); });
-    scan(words_ + size_, experts_ + 1, [&](int expert) {
-      return expert < experts_ ? ceil_div(rows_of(expert), alignment) * alignment : 0;
-    });
-  }
-
-  // `entry` may be the one past the last.
-  __device__ __forceinline__ uint32_t tokens_before(uint32_t entry) const { return before(0, entry); }
-  __device__ __forceinline__ uint32_t choices_before(uint32_t entry) const {
-    uint32_t choices = 0;
+  template <Sources kSources>
+  __device__ __forceinline__ bool mark(const EntryList<kSources>& list, Epoch epoch) const {
+    const Window& window = params_.window;
+    const int shares = params_.marking_warps, step = shares * kWarpSize;
 #pragma unroll 1
-    for (int expert = 0; expert < experts_; ++expert) choices += before(1 + expert, entry);
-    return choices;
+    for (int item = uniform_warp_index(); item < window.ranks * shares; item += warps_per_block()) {
+      const int source = params_.ranks.remainder(item), share = params_.ranks.quotient(item);
+      const int picks = list.entries_of(source) * params_.shape.topk.value, start = list.start_of(source);
+      if (!list.has_flags(source)) {
+        mark_stamped(advance<Pick>(window.base, window.inbox(slot_of(epoch), source)), start, share, picks);
+        continue;
+      }
+      const uint32_t inbox = params_.cells.inbox(slot_of(epoch), source, window.ranks);
+#pragma unroll 1
+      for (int first = share * kWarpSize; first < picks; first += step) {
+        const int number = first + lane_index();
+        Pick pick;
+        if (!wait_for_value(window, epoch, source, params_.cells.entry<Pick>(inbox, number), pick,
+                            number < picks))
+          return false;
+        mark_pick(start, number, number < picks ? pick.expert : -1);
+      }
+    }
+    return true;
   }
-  __device__ __forceinline__ uint32_t own_before(uint32_t bit) const { return before(1 + experts_, bit); }
 
-  __device__ __forceinline__ uint32_t rows_of(int expert) const {
-    return list(2 + expert)->before - list(1 + expert)->before;
+  __device__ __forceinline__ uint32_t rows_of(int expert) const { return counts_[expert]; }
+  __device__ __forceinline__ uint32_t padded_rows_of(int expert) const {
+    const Divisor& alignment = params_.alignment;
+    return alignment.quotient(rows_of(expert) + alignment.value - 1) * alignment.value;
   }
-  // In the expanded layout. Past the last expert, it is where that one's padding ends.
-  __device__ __forceinline__ uint32_t start_of(int expert) const { return words_[size_ + expert].before; }
+
+  // A whole warp calls the rest, with the same arguments. `entry` and `expert` may be the one past the last.
+  __device__ __forceinline__ uint32_t tokens_before(uint32_t entry) const {
+    return __reduce_add_sync(kAllLanes, share_of_marks(0, entry));
+  }
+
+  // In the expanded layout.
+  __device__ __forceinline__ uint32_t start_of(int expert) const {
+    return __reduce_add_sync(kAllLanes, share_of_start(expert));
+  }
   __device__ __forceinline__ uint32_t row_of(uint32_t entry, int expert) const {
-    return start_of(expert) + before(1 + expert, entry);
+    return __reduce_add_sync(kAllLanes, share_of_start(expert) + share_of_marks(1 + expert, entry));
+  }
+
+  __device__ __forceinline__ uint32_t choices_before(uint32_t entry) const {
+    const int whole_words = entry / kWarpSize * lists_;
+    uint32_t marks = -share_of_marks(0, entry);
+#pragma unroll 4
+    for (int word = lane_index(); word < whole_words + lists_; word += kWarpSize)
+      marks += __popc(bits()[word] & (word < whole_words ? ~0u : bit_of(entry) - 1));
+    return __reduce_add_sync(kAllLanes, marks);
   }
 
  private:
-  struct Word {
-    uint32_t bits, before;
-  };
+  __device__ __forceinline__ static uint32_t bit_of(uint32_t entry) { return 1u << entry % kWarpSize; }
 
-  LL_EP_PORTABLE static int words_for(int bits) { return bits / 32 + 1; }
-
-  __device__ __forceinline__ Word* list(int number) const { return words_ + number * list_words_; }
-
-  __device__ __forceinline__ void mark(int number, uint32_t bit) const {
-    atomicOr(&list(number)[bit / 32].bits, 1u << bit % 32);
+  // The lists' words take turns, so that all those before an entry's lie together.
+  __device__ __forceinline__ uint32_t* bits() const { return counts_ + lists_; }
+  __device__ __forceinline__ uint32_t& word_of(int list, uint32_t entry) const {
+    return bits()[entry / kWarpSize * lists_ + list];
   }
 
-  __device__ __forceinline__ uint32_t before(int number, uint32_t bit) const {
-    const Word word = list(number)[bit / 32];
-    return word.before - list(number)->before + __popc(word.bits & ((1u << bit % 32) - 1));
-  }
-
-  // Each thread takes a run of the words.
-  template <typename Amount>
-  __device__ __forceinline__ static void scan(Word* words, int size, Amount amount) {
-    const int run = ceil_div(size, blockDim.x), first = threadIdx.x * run, end = min(first + run, size);
-    int sum = 0;
+  __device__ __forceinline__ void mark_stamped(const Pick* sent, int start, int share, int picks) const {
+    constexpr int kLoadsInFlight = 8;
+    const int step = params_.marking_warps * kWarpSize;
 #pragma unroll 1
-    for (int word = first; word < end; ++word) sum += amount(word);
-    sum = block_sum(sum).before;
+    for (int first = share * kWarpSize; first < picks; first += kLoadsInFlight * step) {
+      int experts[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int number = first + i * step + lane_index();
+        experts[i] = number < picks ? sent[number].expert : -1;
+      }
+      // One copy of the code, since the time goes by instructions that run for the first time.
 #pragma unroll 1
-    for (int word = first; word < end; ++word) words[word].before = sum, sum += amount(word);
-    __syncthreads();
+      for (int done = 0; done < kLoadsInFlight && first + done * step < picks; ++done) {
+        mark_pick(start, first + done * step + lane_index(), experts[0]);
+#pragma unroll
+        for (int i = 1; i < kLoadsInFlight; ++i) experts[i - 1] = experts[i];
+      }
+    }
   }
 
-  int experts_, list_words_, size_;
-  Word* words_;
+  // A whole warp calls it, for consecutive picks of the source whose entries begin at `start`.
+  __device__ __forceinline__ void mark_pick(int start, int number, int expert) const {
+    const int entry = expert < 0 ? -1 : start + params_.shape.topk.quotient(number);
+    const bool follows_its_like = __shfl_up_sync(kAllLanes, entry, 1) == entry && lane_index() != 0;
+    if (expert < 0) return;
+    const int local_expert = expert - params_.first_expert;
+    const uint32_t bit = bit_of(entry);
+    if (!follows_its_like) atomicOr(&word_of(0, entry), bit);  // Atomics on one word take turns.
+    if (!(atomicOr(&word_of(1 + local_expert, entry), bit) & bit)) atomicAdd(&counts_[local_expert], 1);
+  }
+
+  __device__ __forceinline__ uint32_t share_of_marks(int list, uint32_t entry) const {
+    uint32_t marks = 0;
+#pragma unroll 1
+    for (uint32_t first = lane_index() * kWarpSize; first < entry; first += kWarpSize * kWarpSize)
+      marks += __popc(word_of(list, first) & (first + kWarpSize <= entry ? ~0u : bit_of(entry) - 1));
+    return marks;
+  }
+
+  __device__ __forceinline__ uint32_t share_of_start(int expert) const {
+    uint32_t rows = 0;
+#pragma unroll 1
+    for (int earlier = lane_index(); earlier < expert; earlier += kWarpSize) rows += padded_rows_of(earlier);
+    return rows;
+  }
+
+  const CompactRecv& params_;
+  int lists_;
+  uint32_t* counts_;
 };
 
 }  // namespace ll_ep::internode_ll

@@ -2,43 +2,51 @@
 
 namespace ll_ep::internode_ll {
 
-constexpr int kCompactWarps = 16;
-
-template <typename Vector, Sources kSources>
+template <typename Vector, Sources kSources, bool kOwnFlags = false>
 __global__ void __launch_bounds__(kCompactWarps* kWarpSize, 1)
     compact_recv(const __grid_constant__ CompactRecv params) {
-  __shared__ Arrivals arrivals;
-  arrivals.clear();
-  if (warp_index() == params.window.ranks) ptx::fetch_parameters(params);
-  ptx::follow_previous_kernel();
-  const SentBefore<kDispatch> own_send(params.window, params.epoch);
-  const EntryList<kSources> list = list_entries<kSources>(params, own_send, arrivals);
-  const ToCompactRows<Vector, kSources> layout(params, list, own_send.epoch());
-  if (layout.make_index() && layout.copy_rows()) return layout.finish();
-  layout.spoil(params);
+  if constexpr (!kOwnFlags || kHasFlags)
+    receive_compact<Vector, kSources, SentBefore<kDispatch>, kOwnFlags>(params);
 }
 
-static auto compact_recv_for(int vector_bytes) {
-  return vector_bytes == sizeof(uint4) ? compact_recv<uint4, Sources::kAny>
-                                       : compact_recv<uint2, Sources::kWithoutFlags>;
+static auto compact_recv_for(int vector_bytes, bool is_plain, bool has_flags) {
+  if (vector_bytes != sizeof(uint4)) return compact_recv<uint2, Sources::kWithoutFlags>;
+  if (!is_plain) return compact_recv<uint4, Sources::kAny>;
+  return has_flags ? compact_recv<uint4, Sources::kPlain, true> : compact_recv<uint4, Sources::kPlain>;
 }
 
 int compact_index_bytes(const CompactRecv& params) {
-  return CompactIndex::shared_bytes(params.shape.expert_rows, params.local_experts);
+  return CompactIndex::words_for(params) * sizeof(uint32_t);
 }
 
-void launch_compact_recv(const Launcher& launcher, CompactRecv params) {
-  params.split = params.shape.split_values();
+Grid size_compact_recv(CompactRecv& params, int max_sms, Expected expected) {
+  const Shape& shape = params.shape;
+  params.split = shape.split_values();
   params.flagged_split = RowSplit(params.split.vectors, kFlaggedVectorsPerLane);
+  params.parts = Divisor(params.split.pieces.value + 1);
+  params.flagged_parts = Divisor(params.flagged_split.pieces.value + 1);
+  params.ranks = Divisor(params.window.ranks), params.token_rows = Divisor(shape.expert_rows);
+  params.marking_warps = std::max(kCompactWarps / params.window.ranks, 1);
   // Each block reads all picks, so there are no more than the most tokens can use.
-  const int most_items = params.shape.expert_rows * params.flagged_split.pieces.value;
-  Grid grid = Grid::of(std::min(launcher.max_sms, ceil_div(most_items, kRun)), kCompactWarps);
+  const int most_items = shape.expert_rows * params.flagged_parts.value;
+  Grid grid = Grid::of(std::min(max_sms, ceil_div(most_items, kRun)), kCompactWarps);
+  grid.items = expected.routes * params.flagged_parts.value;
   grid.shared_bytes = compact_index_bytes(params);
-  launcher.launch(compact_recv_for(params.shape.vector_bytes()), grid, params);
+  return grid;
+}
+
+void launch_compact_recv(const Launcher& launcher, CompactRecv params, Expected expected) {
+  const Grid grid = size_compact_recv(params, launcher.max_sms, expected);
+  launcher.launch(
+      compact_recv_for(params.shape.vector_bytes(), has_plain_sources(params), expected.has_flags), grid,
+      params);
 }
 
 void preload_compact_recv() {
-  for (const int vector_bytes : {16, 8}) preload(compact_recv_for(vector_bytes), kMostCompactIndexBytes);
+  for (const int vector_bytes : {16, 8})
+    for (const bool is_plain : {false, true})
+      for (const bool has_flags : {false, true})
+        preload(compact_recv_for(vector_bytes, is_plain, has_flags), kMostCompactIndexBytes);
 }
 
 }  // namespace ll_ep::internode_ll

@@ -1,33 +1,11 @@
-// A compact dispatch travels as a token-major one does. Only its handle differs.
-#include "internode_ll/compact_answers.cuh"
-#include "internode_ll/token_send.cuh"
+#include "internode_ll/compact_send.cuh"
 
 namespace ll_ep::internode_ll {
-
-struct CompactChoices {
-  static constexpr bool kBlanksOutputs = false;
-
-  Answer answer;
-
-  __device__ __forceinline__ CompactChoices(const TokenSend& params, int token, int expert, int peer)
-      : answer(params.window, params.shape, token, expert, peer) {}
-
-  __device__ __forceinline__ bool comes_back() const { return answer.comes_back; }
-  __device__ __forceinline__ uint32_t return_row(const TokenSend&, uint32_t, int) const {
-    return answer.return_row;
-  }
-
-  // The caller may change its own ids once the call has returned.
-  __device__ __forceinline__ static void keep(const TokenSend& params, uint32_t index, RawId id) {
-    params.picks.write_id(index, params.ids.whole(id));
-  }
-};
 
 template <typename Vector, Delivery kDelivery>
 __global__ void __launch_bounds__(kRoomyWarps* kWarpSize, 1)
     compact_send(const __grid_constant__ TokenSend params) {
-  if constexpr (kIsBuilt<kDelivery>)
-    send_token_major<UnchangedRows<Vector, kDelivery>, kDelivery, CompactChoices>(params);
+  if constexpr (kIsBuilt<kDelivery>) send_compact<Vector, kDelivery>(params);
 }
 
 static auto compact_send_for(int vector_bytes, bool has_flags) {

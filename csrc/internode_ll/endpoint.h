@@ -49,6 +49,7 @@ struct Endpoint {
     place_cells(layout);
     preload_dispatch_send_recv();
     preload_token_send_recv();
+    preload_compact_send_recv();
     preload_combine_send_recv();
     preload_dispatch_send();
     preload_dispatch_recv();

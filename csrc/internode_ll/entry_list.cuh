@@ -114,6 +114,16 @@ class EntryList {
                       : arrivals_->entries_of(source);
   }
 
+  // A whole warp calls it.
+  __device__ __forceinline__ Place find(uint32_t index) const {
+    int source = __popc(__ballot_sync(kAllLanes, end_ <= index)) * run();
+    uint32_t position = index - __reduce_max_sync(kAllLanes, end_ <= index ? end_ : 0);
+#pragma unroll 1
+    while (LL_EP_UNLIKELY(run() > 1) && position >= arrivals_->entries_of(source))
+      position -= arrivals_->entries_of(source++);
+    return {source, position, index};
+  }
+
   // Calls `copy(place, piece)` for this warp's share of the entries of one kind, until that returns false.
   template <bool kFlagged, typename Copy>
   __device__ __forceinline__ bool for_each_piece(WarpItems warp_items, const Divisor& pieces,
@@ -129,15 +139,6 @@ class EntryList {
 
  private:
   __device__ __forceinline__ int run() const { return kSources == Sources::kPlain ? 1 : run_; }
-
-  __device__ __forceinline__ Place find(uint32_t index) const {
-    int source = __popc(__ballot_sync(kAllLanes, end_ <= index)) * run();
-    uint32_t position = index - __reduce_max_sync(kAllLanes, end_ <= index ? end_ : 0);
-#pragma unroll 1
-    while (LL_EP_UNLIKELY(run() > 1) && position >= arrivals_->entries_of(source))
-      position -= arrivals_->entries_of(source++);
-    return {source, position, index};
-  }
 
   const Arrivals* arrivals_ = nullptr;
   int run_ = 1;

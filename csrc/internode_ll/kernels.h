@@ -22,7 +22,7 @@ void launch_dispatch_recv(const Launcher& launcher, DispatchRecv params, Expecte
 void launch_token_send(const Launcher& launcher, TokenSend params, bool has_flags);
 void launch_token_recv(const Launcher& launcher, TokenRecv params, Expected expected);
 void launch_compact_send(const Launcher& launcher, TokenSend params, bool has_flags);
-void launch_compact_recv(const Launcher& launcher, CompactRecv params);
+void launch_compact_recv(const Launcher& launcher, CompactRecv params, Expected expected);
 void launch_combine_send(const Launcher& launcher, CombineSend params, Expected expected);
 void launch_combine_send_signalled(const Launcher& launcher, CombineSend params);
 void launch_combine_recv(const Launcher& launcher, CombineRecv params, Expected expected);
@@ -34,6 +34,8 @@ bool launch_dispatch_send_recv(const Launcher& launcher, SendRecv<DispatchSend, 
                                Expected expected);
 bool launch_token_send_recv(const Launcher& launcher, SendRecv<TokenSend, TokenRecv> params,
                             Expected expected);
+bool launch_compact_send_recv(const Launcher& launcher, SendRecv<TokenSend, CompactRecv> params,
+                              Expected expected);
 bool launch_combine_send_recv(const Launcher& launcher, SendRecv<CombineSend, CombineRecv> params,
                               Expected expected);
 
@@ -42,6 +44,7 @@ Grid size_dispatch_send(DispatchSend& params, int max_sms, bool has_flags);
 Grid size_dispatch_recv(DispatchRecv& params, int max_sms, Expected expected);
 Grid size_token_send(TokenSend& params, int max_sms, bool has_flags);
 Grid size_token_recv(TokenRecv& params, int max_sms, Expected expected);
+Grid size_compact_recv(CompactRecv& params, int max_sms, Expected expected);
 Grid size_combine_send(CombineSend& params, int max_sms, Expected expected);
 Grid size_combine_recv(CombineRecv& params, int max_sms, bool is_narrow, bool has_flags);
 bool sums_narrow_vectors(const CombineRecv& params, int max_sms);
@@ -52,6 +55,7 @@ int compact_index_bytes(const CompactRecv& params);
 
 void preload_dispatch_send_recv();
 void preload_token_send_recv();
+void preload_compact_send_recv();
 void preload_combine_send_recv();
 void preload_dispatch_send();
 void preload_dispatch_recv();
@@ -100,7 +104,7 @@ bool launch_as_one_kernel(const Launcher& launcher, void (*kernel)(Params), cons
   if (std::max(send.items, receive.items) > blocks * kOneKernelWarps) return false;
   const int warps = std::max({send.warps, receive.warps, ceil_div(most_items, blocks * kRun) * kRun});
   Grid grid = Grid::of(std::max(send.blocks, receive.blocks), std::min(warps, kOneKernelWarps));
-  grid.roles = 2, grid.shared_bytes = send.shared_bytes;
+  grid.roles = 2, grid.shared_bytes = std::max(send.shared_bytes, receive.shared_bytes);
   launcher.launch(kernel, grid, params);
   return true;
 }

@@ -82,7 +82,6 @@ struct CompactRows {
   int* rank_ends;
   int* expert_ends;
   int* counts;
-  int* places;
 };
 
 // Each 64 bytes of these that a kernel touches is a cache miss, so the rarely used come last.
@@ -164,18 +163,17 @@ struct CompactRecv {
   Shape shape;
   Handle handle;
   CompactRows out;
-  int tokens;
   uint32_t cap;
-  int local_experts;
+  int first_expert, local_experts;
   uint32_t rows;  // Of the values.
-  int alignment;
   bool is_expanded, zeroes_padding;
   uint32_t scale_row_stride, scale_word_stride;
-  RowSplit split;
+  int marking_warps;  // For each source's picks.
+  Divisor alignment, ranks, token_rows, parts, flagged_parts;
+  RowSplit split, flagged_split;
+  CellLayout cells;
   Counters<int> cumulative_counts;
   Counters<int64_t> waited_ns;
-  CellLayout cells;
-  RowSplit flagged_split;
 };
 
 struct CombineSend {

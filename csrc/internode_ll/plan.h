@@ -143,10 +143,10 @@ class Plan {
   // `received` has the fields of Python's Compact.
   SentCall dispatch_compact(Address stream, Address memory, int tokens, bool has_flags, bool wide_ids,
                             Address values, Address scales, Address ids, Address weights,
-                            const std::array<Address, 11>& received, Address cumulative,
+                            const std::array<Address, 10>& received, bool is_deferred, Address cumulative,
                             int64_t cumulative_stride, Address waited, int64_t waited_stride) const {
     const auto [rows, row_scales, row_ids, row_weights, choice_rows, metadata, rank_ends, expert_ends, counts,
-                places, kept_ids] = received;
+                kept_ids] = received;
     const Window& window = endpoint_.window;
     const Handle handle = handles_.at(at(memory));
     const Ids choices{at<int>(ids), wide_ids};
@@ -165,7 +165,7 @@ class Plan {
                    {at(kept_ids), wide_ids}};
     send.cells = flags_.dispatch_cells();
     CompactRecv receive = compact_;
-    receive.epoch = handle.epoch, receive.handle = handle, receive.tokens = tokens;
+    receive.epoch = handle.epoch, receive.handle = handle;
     receive.out = {at(rows),
                    at<uint32_t>(row_scales),
                    {at(row_ids), wide_ids, -1, at<float>(row_weights)},
@@ -173,10 +173,12 @@ class Plan {
                    at<int>(metadata),
                    at<int>(rank_ends),
                    at<int>(expert_ends),
-                   at<int>(counts),
-                   at<int>(places)};
+                   at<int>(counts)};
     receive.cumulative_counts = {at<int>(cumulative), cumulative_stride};
     receive.waited_ns = {at<int64_t>(waited), waited_stride};
+    if (!is_deferred && has_flags &&
+        launch_compact_send_recv(endpoint_.on(stream), {send, receive}, expected))
+      return {endpoint_, SentCall::Received{}, nullptr, expected};
     endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
     launch_compact_send(endpoint_.on(stream), send, has_flags);
     put_dispatch(stream, handle, choices, at<float>(weights), tokens);
@@ -285,9 +287,9 @@ class Plan {
     if (compaction.is_none()) return {};
     const Window& window = endpoint_.window;
     CompactRecv made{nullptr, window, shape_};
-    made.cap = field(shape, "cap");
-    made.local_experts = shape_.experts.first_of(window.rank + 1) - shape_.experts.first_of(window.rank);
-    made.rows = field(compaction, "rows"), made.alignment = field(compaction, "alignment");
+    made.cap = field(shape, "cap"), made.first_expert = shape_.experts.first_of(window.rank);
+    made.local_experts = shape_.experts.first_of(window.rank + 1) - made.first_expert;
+    made.rows = field(compaction, "rows"), made.alignment = Divisor(field(compaction, "alignment"));
     made.is_expanded = field<bool>(compaction, "is_expanded");
     made.zeroes_padding = field<bool>(compaction, "zeroes_padding");
     const uint32_t column = field(compaction, "scale_column");

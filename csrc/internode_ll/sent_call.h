@@ -45,7 +45,7 @@ class SentCall {
     launch_token_recv(on, params, expected_);
   }
   void launch_receive(const Launcher& on, const CompactRecv& params) const {
-    launch_compact_recv(on, params);
+    launch_compact_recv(on, params, expected_);
   }
   void launch_receive(const Launcher& on, const CombineRecv& params) const {
     launch_combine_recv(on, params, expected_);

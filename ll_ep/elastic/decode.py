@@ -93,7 +93,7 @@ def dispatch(
             received.expert_ends,
             received.counts,
             received.metadata,
-            received.places,
+            (engine.rank, engine.ranks),
             DecodeWay(
                 routing,
                 received.kept_ids,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..common.shape import experts_of
-from ..low_latency.compact_fields import at_last_choice, describe_received, places_on_ranks, ranks_of, scan
+from ..low_latency.compact_fields import at_last_choice, describe_received, ranks_of, scan
 from ..normal import calls as normal_calls
 from ..normal.arguments import Rows
 from ..normal.config import Config
@@ -44,7 +44,6 @@ def route(
     fields = describe_received(
         local_ids, labels[:, SOURCE], labels[:, TOKEN], grouped, ranks, local, cap, alignment
     )
-    expected, places = _expect(ids, serial, layout, engine.rank, ranks)
     handle = EPHandle(
         layout.is_expanded,
         experts,
@@ -59,8 +58,8 @@ def route(
         fields.expert_ends,
         fields.counts,
         fields.metadata,
-        places,
-        NormalWay(way, ids, cap, Received(local_ids, labels, grouped), expected),
+        (engine.rank, ranks),
+        NormalWay(way, ids, cap, Received(local_ids, labels, grouped), _expect(ids, serial, layout, ranks)),
     )
     return handle, weights
 
@@ -87,18 +86,13 @@ def lay_out(
     return by_column(rows, layout), ids, weights
 
 
-def _expect(
-    ids: torch.Tensor, serial: int, layout: Layout, rank: int, ranks: int
-) -> tuple[Expected, torch.Tensor]:
-    """Also returns the handle's dst_buffer_slot_idx."""
+def _expect(ids: torch.Tensor, serial: int, layout: Layout, ranks: int) -> Expected:
     is_bad = (ids < -1) | (ids >= layout.experts)
     ids = ids.masked_fill(is_bad, -1)
-    homes = ranks_of(ids, layout.experts, ranks)
     # Rows come back by rank, and from each in the order that it holds them: by token, or by expert and token.
-    by_rank = scan(homes, ranks)
-    returned = scan(ids, layout.experts) if layout.returns_per_expert else by_rank
+    if layout.returns_per_expert:
+        returned = scan(ids, layout.experts)
+    else:
+        returned = scan(ranks_of(ids, layout.experts, ranks), ranks)
     terms, has_bad_id = at_last_choice(returned.rows), is_bad.any(1, keepdim=True)
-    expected = Expected(
-        serial, returned.rows, terms, has_bad_id, returned.num_rows, layout.returns_per_expert
-    )
-    return expected, places_on_ranks(homes, by_rank, rank * layout.cap)
+    return Expected(serial, returned.rows, terms, has_bad_id, returned.num_rows, layout.returns_per_expert)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..low_latency.compact_fields import places_on_ranks
 from ..low_latency.handle import TokenHandle
 from ..normal.base import NormalHandle
 from ..permutation import Permutation
@@ -77,10 +78,16 @@ class EPHandle:
     psum_num_recv_tokens_per_expert: torch.Tensor
     num_unaligned_recv_tokens_per_expert: torch.Tensor
     recv_src_metadata: torch.Tensor
-    dst_buffer_slot_idx: torch.Tensor
+    _rank_and_ranks: tuple[int, int]
     _way: NormalWay | DecodeWay
     token_metadata_at_forward: None = field(default=None, init=False)
     channel_linked_list: None = field(default=None, init=False)
+
+    @property
+    def dst_buffer_slot_idx(self) -> torch.Tensor:
+        """It is made at each use, since no step needs it, and a replayed graph changes the ids."""
+        rank, ranks = self._rank_and_ranks
+        return places_on_ranks(self._way.ids, self.num_experts, ranks, rank * self.num_max_tokens_per_rank)
 
     def _parts(self) -> list[object]:
         """With the tensors that a call on another stream must keep the allocator from reusing."""

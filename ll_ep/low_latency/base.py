@@ -41,7 +41,6 @@ class Compact(NamedTuple):
     rank_ends: torch.Tensor
     expert_ends: torch.Tensor
     counts: torch.Tensor
-    places: torch.Tensor
     kept_ids: torch.Tensor  # A copy of those that were sent.
 
 

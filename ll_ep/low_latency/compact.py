@@ -18,11 +18,11 @@ from .plan import Allocate, Plan
 from .token_major import TOKEN_FORMATS
 
 # The receive keeps lists of a bit for each token of each rank in 96 KiB of shared memory.
-INDEX_WORDS = 12 << 10
+INDEX_WORDS = 24 << 10
 
 
 def index_fits(cap: int, ranks: int, local_experts: int) -> bool:
-    return (local_experts + 2) * (ranks * cap // 32 + 2) <= INDEX_WORDS
+    return (local_experts + 1) * (ranks * cap // 32 + 2) <= INDEX_WORDS
 
 
 def plan_for(engine: LowLatencyEngine, sent: Tokens, cap: int, experts: int, compaction: Compaction) -> Plan:
@@ -92,6 +92,5 @@ def new_compact(plan: Plan, ids: torch.Tensor, empty: Allocate) -> Compact:
         empty((shape.ranks,), (1,), torch.int32),
         empty(*plan.counts),
         empty(*plan.counts),
-        matrix(tokens, topk),
         matrix(tokens, topk, ids.dtype),
     )

@@ -47,8 +47,10 @@ def describe_received(
     )
 
 
-def places_on_ranks(homes: torch.Tensor, by_rank: Permutation, first: int) -> torch.Tensor:
+def places_on_ranks(ids: torch.Tensor, experts: int, ranks: int, first: int) -> torch.Tensor:
     """At a token's last choice of each rank: `first`, plus its place among the tokens for that rank."""
+    homes = ranks_of(ids.where((ids >= 0) & (ids < experts), -1), experts, ranks)
+    by_rank = scan(homes, ranks)
     rows = at_last_choice(by_rank.rows)
     return (rows - by_rank.offsets[homes.clamp(min=0)] + first).where(rows >= 0, -1)
 

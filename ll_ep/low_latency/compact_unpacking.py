@@ -8,7 +8,7 @@ from ..comm.exchange import Arrival
 from ..permutation import Permutation, permute
 from ..permutation.scales import rows_like, values_and_scales
 from .base import Compact
-from .compact_fields import at_last_choice, describe_received, places_on_ranks, ranks_of, scan
+from .compact_fields import at_last_choice, describe_received
 from .packing import TorchRouting, split_tokens
 
 
@@ -46,8 +46,6 @@ def unpack_compact(
     received.metadata.fill_(-1)[: len(ids)] = fields.metadata
     for name in fields._fields[1:]:
         getattr(received, name).copy_(getattr(fields, name))
-    homes = ranks_of(routing.ids.clamp(min=-1), shape.experts, shape.ranks)
-    received.places.copy_(places_on_ranks(homes, scan(homes, shape.ranks), rank * shape.cap))
     if cumulative_counts is not None:
         cumulative_counts.add_(fields.counts)
 

@@ -213,6 +213,7 @@ class CudaBackend(Backend):
             sent.ids.dtype is torch.int64,
             *_addresses(dense),
             list(map(address_of, received)),
+            deferred,
             *counter_place(cumulative_counts),
             *counter_place(waited_ns),
         )

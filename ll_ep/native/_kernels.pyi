@@ -94,6 +94,7 @@ class Plan:
         ids: int,
         weights: int,
         received: list[int],
+        is_deferred: bool,
         cumulative: int,
         cumulative_stride: int,
         waited: int,

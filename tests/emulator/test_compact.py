@@ -39,6 +39,12 @@ def test_lists_of_several_words_and_rows_that_are_no_whole_vectors(kernels, layo
     assert cluster.run() is None
 
 
+def test_more_words_and_more_experts_than_a_warp_has_lanes(kernels):
+    cluster = Cluster(kernels, 1, cap=1060, hidden=8, experts=35, topk=2, sms=2, shrink=True)
+    CompactTrip(cluster, LAYOUTS[2], torch.bfloat16).receive().combine().finish()
+    assert cluster.run() is None
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_silent_peer_leaves_nan_and_no_tokens(kernels, layout):
     cluster = Cluster(kernels, 2, timeout=20_000)
@@ -47,10 +53,10 @@ def test_a_silent_peer_leaves_nan_and_no_tokens(kernels, layout):
     assert cluster.run() is None
     values, scales, _, weights, *rest = trip.received[0]
     assert all(each.float().isnan().all() for each in (values, scales, weights))
-    assert [set(each.flatten().tolist()) for each in rest[:-1]] == [{-1}, {-1}, {0}, {0}, {0}, {-1}]
+    assert [set(each.flatten().tolist()) for each in rest[:-1]] == [{-1}, {-1}, {0}, {0}, {0}]
 
 
-@pytest.mark.parametrize(("ranks", "experts"), [(1, 4096), (2, 2048)])
+@pytest.mark.parametrize(("ranks", "experts"), [(1, 4096), (2, 4096)])
 def test_python_chooses_this_engine_only_where_the_index_fits(kernels, ranks, experts):
     cap = max(cap for cap in range(1, 1000) if compact.index_fits(cap, ranks, -(-experts // ranks)))
     cluster = Cluster(kernels, ranks, cap=cap, experts=experts, hidden=8, topk=1)

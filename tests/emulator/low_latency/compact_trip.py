@@ -11,6 +11,7 @@ from ll_ep.common.formats import Format, RowOrder
 from ll_ep.common.shape import Compaction
 from ll_ep.elastic.layout import scale_column
 from ll_ep.low_latency.compact import new_compact
+from ll_ep.low_latency.compact_fields import places_on_ranks
 from ll_ep.low_latency.layout import ScalesLayout, WireLayout
 from ll_ep.low_latency.plan import Plan
 
@@ -60,7 +61,7 @@ class CompactTrip:
         assert self.handles[rank][-1] == (rank in cluster.flagged)
         received = list(map(address_of, self.received[rank]))
         self.calls[rank] = plan.dispatch_compact(
-            *self.handles[rank], True, *map(address_of, sent), received, 0, 0, 0, 0
+            *self.handles[rank], True, *map(address_of, sent), received, cluster.hooks, 0, 0, 0, 0
         )
 
     def _kernels(self, rank, shape):
@@ -87,7 +88,9 @@ class CompactTrip:
                 psum_num_recv_tokens_per_expert=got.expert_ends,
                 num_unaligned_recv_tokens_per_expert=got.counts,
                 recv_src_metadata=got.metadata,
-                dst_buffer_slot_idx=got.places,
+                dst_buffer_slot_idx=places_on_ranks(
+                    got.kept_ids, self.cluster.experts, reference.ranks, rank * reference.cap
+                ),
             )
             results = got[:2], got.ids, got.weights, handle
             reference.check_dispatch(results, ALIGNMENT, self.is_expanded, False, has_zero_padding=True)

@@ -6,6 +6,7 @@
 #include "internode_ll/combine_send_signalled.cu"
 #include "internode_ll/compact_recv.cu"
 #include "internode_ll/compact_send.cu"
+#include "internode_ll/compact_send_recv.cu"
 #include "internode_ll/dispatch_recv.cu"
 #include "internode_ll/dispatch_send.cu"
 #include "internode_ll/dispatch_send_recv.cu"
