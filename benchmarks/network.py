@@ -11,22 +11,27 @@ from __future__ import annotations
 import argparse
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from unittest.mock import patch
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import ll_ep
 from ll_ep.low_latency.layout import BufferLayout, Stages
 
 from .overlap import measure_cycles_per_us, timed_event
 from .phases import CAP, ERROR_LIMIT, Case, Rank
-from .ranks import local_buffers
+from .profiles import kernels_of, short_name
+from .ranks import on_local_ranks
 from .simulated_nic.network import Link, SimulatedNetwork
 
 MODEL, NODE_SIZE, TOKENS = "deepseek-v3", 8, (1, 8, 32, 128)
 CALLS, SAMPLES, WORK_US, NEVER_BYTES = 40, 7, 200, 2**31 - 1
+INSTANT = Link(bytes_per_us=10**9, latency_ns=0, message_ns=0)
 Step = Callable[[Rank], object]
 
 
@@ -41,7 +46,7 @@ class Cluster:
             ll_ep.Buffer, num_rdma_bytes=plain.nbytes, low_latency_mode=True, max_sms=sms, timeout_s=5
         )
         with self.network.joining(), patch.object(Stages, "least_saved_bytes", least_saved_bytes):
-            self.buffers = local_buffers(ranks, make)
+            self.buffers = on_local_ranks(ranks, make)
         self.streams = [torch.cuda.Stream() for _ in self.buffers]
 
     def checked_ranks(self, tokens: int) -> list[Rank]:
@@ -54,21 +59,39 @@ class Cluster:
             raise RuntimeError(f"the result at {tokens} tokens is wrong")
         return ranks
 
-    def time_us(self, ranks: list[Rank], *steps: Step) -> float:
+    def time_us(self, ranks: list[Rank], *steps: Step, samples: int = SAMPLES) -> float:
         graphs = [torch.cuda.CUDAGraph() for _ in ranks]
         for rank, graph, stream in zip(ranks, graphs, self.streams, strict=True):
             with torch.cuda.graph(graph, stream=stream):
                 for step in steps * CALLS:
                     step(rank)
-        samples = []
-        for _ in range(SAMPLES):
+        times = []
+        for _ in range(samples):
             with self.network.running(self.streams):
                 # The first replay lines the ranks up, and covers the host's launches.
                 marks = [self._replay(graphs) for _ in range(2)]
-            samples.append(max(start.elapsed_time(end) for start, end in zip(*marks, strict=True)))
+            times.append(max(start.elapsed_time(end) for start, end in zip(*marks, strict=True)))
         for buffer in self.buffers:
             buffer.check()
-        return 1e3 * float(statistics.median(samples)) / CALLS
+        return 1e3 * float(statistics.median(times)) / CALLS
+
+    def kernels_us(self, ranks: list[Rank]) -> dict[str, float]:
+        """The median of each kernel of a dispatch, its waits included."""
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            self.time_us(ranks, Rank.dispatch, Rank.receive, samples=1)
+        by_rank = defaultdict(list)
+        for kernel in kernels_of(trace):
+            if "ll_ep" in kernel.name:
+                by_rank[kernel.stream].append(kernel)
+        steps = defaultdict(list)
+        for kernels in by_rank.values():
+            for earlier, kernel in pairwise(kernels):
+                # A dependent launch starts before the kernel ahead of it has ended.
+                name = short_name(kernel) + " of the send" * (
+                    "recv" in earlier.name and "wait" in kernel.name
+                )
+                steps[name].append(kernel.end - earlier.end)
+        return {name: statistics.median(times) for name, times in steps.items()}
 
     def _replay(self, graphs: list[torch.cuda.CUDAGraph]) -> list[torch.cuda.Event]:
         ends = []
@@ -90,6 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gigabytes-per-s", type=int, default=50)
     parser.add_argument("--latency-us", type=int, default=5)
+    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
     options = parser.parse_args()
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # Streams that share a queue would wait for each other.
     link, count = Link(1000 * options.gigabytes_per_s, 1000 * options.latency_us), 2 * NODE_SIZE
@@ -99,20 +123,28 @@ def main() -> None:
         torch.cuda._sleep(cycles)
 
     print(f"{MODEL} at {count} ranks, in microseconds. The NIC is simulated.")
-    print(f"| Way | Tokens | Dispatch | The same, beyond {WORK_US} us of work before its hook | Round trip |")
+    print(f"| Way | Tokens | Dispatch | Beyond {WORK_US} us of work | Round trip | Dispatch's kernels |")
     usual = Stages.least_saved_bytes
-    ways = {"As chosen": (NODE_SIZE, usual), "Direct": (NODE_SIZE, NEVER_BYTES), "One node": (count, usual)}
-    for name, (node_size, least_saved_bytes) in ways.items():
-        cluster = Cluster(count, node_size, link, least_saved_bytes)
-        for tokens in TOKENS:
+    ways = {
+        "As chosen": (NODE_SIZE, link, usual),
+        "As chosen, on an instant link": (NODE_SIZE, INSTANT, usual),
+        "Direct": (NODE_SIZE, link, NEVER_BYTES),
+        "One node": (count, link, usual),
+    }
+    for name, way in ways.items():
+        cluster = Cluster(count, *way)
+        for tokens in options.tokens:
             torch.manual_seed(tokens)
-            time_us = partial(cluster.time_us, cluster.checked_ranks(tokens))
+            time_us = partial(cluster.time_us, ranks := cluster.checked_ranks(tokens))
             times = (
                 time_us(Rank.dispatch, Rank.receive),
                 time_us(Rank.dispatch, work, Rank.receive) - time_us(work),
                 time_us(Rank.dispatch, Rank.receive, Rank.combine, Rank.receive),
             )
-            print(f"| {name} | {tokens} | {' | '.join(f'{us:.1f}' for us in times)} |", flush=True)
+            kernels = ", ".join(f"{kernel} {us:.1f}" for kernel, us in cluster.kernels_us(ranks).items())
+            print(
+                f"| {name} | {tokens} | {' | '.join(f'{us:.1f}' for us in times)} | {kernels} |", flush=True
+            )
         for buffer in cluster.buffers:
             buffer.destroy()
 

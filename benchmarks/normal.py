@@ -22,7 +22,7 @@ from cuda.bindings import driver, nvrtc
 
 import ll_ep
 
-from .ranks import local_buffers
+from .ranks import on_local_ranks
 
 CALLS_PER_GRAPH = 4
 SAMPLES = 7
@@ -163,7 +163,7 @@ def microseconds(ranks: list[Rank], call: Callable[[Rank], object]) -> float:
 def measure(count: int, config: ll_ep.Config, options: argparse.Namespace) -> str:
     hidden = options.hidden
     nbytes = config.get_nvl_buffer_size_hint(2 * hidden, count)
-    buffers = local_buffers(count, partial(ll_ep.Buffer, num_nvl_bytes=nbytes, timeout_s=3))
+    buffers = on_local_ranks(count, partial(ll_ep.Buffer, num_nvl_bytes=nbytes, timeout_s=3))
     ranks = [Rank(buffer, config, options) for buffer in buffers]
     copy_kernel()
     microseconds(ranks, Rank.prepare)

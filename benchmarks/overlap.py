@@ -14,7 +14,7 @@ import torch
 
 from examples.two_micro_batches import Decoder, make_buffer
 
-from .ranks import local_buffers
+from .ranks import on_local_ranks
 
 DELAY_US, HALF_ATTENTION_US, HEAD_START_US = 50, 80, 2000
 SAMPLES = 31
@@ -40,7 +40,7 @@ def measure_cycles_per_us() -> float:
 class Pair:
     def __init__(self) -> None:
         self.cycles_per_us = measure_cycles_per_us()
-        buffers = local_buffers(2, lambda group: make_buffer(group, SMS_PER_RANK))
+        buffers = on_local_ranks(2, lambda group: make_buffer(group, SMS_PER_RANK))
         self.decoders = [Decoder(buffer, self.attention) for buffer in buffers]
         self.streams = [torch.cuda.Stream() for _ in self.decoders]
 

@@ -24,7 +24,8 @@ from ll_ep.common.formats import VALUES_PER_SCALE, Format
 from ll_ep.common.shape import Shape
 from ll_ep.tools.models import PRESETS
 
-from .ranks import local_buffers
+from .profiles import kernels_of
+from .ranks import on_local_ranks
 
 CAP, REPEATS = 128, 7
 PHASES = ("dispatch send", "dispatch receive", "combine send", "combine receive")
@@ -118,13 +119,11 @@ def median_us(phases: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for calls in [*phases] * REPEATS:
             in_turns(calls)
-    kernels = [
-        each.time_range for each in trace.events() if each.device_type == torch.autograd.DeviceType.CUDA
-    ]
+    kernels = kernels_of(trace)
     ranks = len(phases[0])
     if len(kernels) != REPEATS * len(phases) * ranks:
         raise RuntimeError(f"the trace holds {len(kernels)} kernels, not one for each call")
-    own = [each.elapsed_us() for each in sorted(kernels, key=lambda each: each.start)[ranks - 1 :: ranks]]
+    own = [each.end - each.start for each in kernels[ranks - 1 :: ranks]]
     return [statistics.median(own[index :: len(phases)]) for index in range(len(phases))]
 
 
@@ -158,7 +157,7 @@ def measure_all(cases: list[Case]) -> dict[Case, Result]:
         nbytes = max(
             hint(hidden, ranks, experts, num_topk=topk) for hidden, experts, topk in PRESETS.values()
         )
-        buffers = local_buffers(ranks, partial(ll_ep.Buffer, num_rdma_bytes=nbytes, low_latency_mode=True))
+        buffers = on_local_ranks(ranks, partial(ll_ep.Buffer, num_rdma_bytes=nbytes, low_latency_mode=True))
         results |= {case: measure(buffers, case) for case in cases if case.ranks == ranks}
         for buffer in buffers:
             buffer.check()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch.distributed as dist
 
-import ll_ep
+Made = TypeVar("Made")
 
 
-def local_buffers(ranks: int, make: Callable[[dist.ProcessGroup], ll_ep.Buffer]) -> list[ll_ep.Buffer]:
+def on_local_ranks(ranks: int, make: Callable[[dist.ProcessGroup], Made]) -> list[Made]:
     """Each is made on a thread of its own, since it waits for the others."""
     store = dist.HashStore()
     with ThreadPoolExecutor(ranks) as threads:

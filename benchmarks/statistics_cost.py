@@ -18,7 +18,7 @@ import torch
 
 from ll_ep import Buffer, Statistics
 
-from .ranks import local_buffers
+from .ranks import on_local_ranks
 
 HIDDEN, TOPK, LOCAL_EXPERTS, CAP = 7168, 8, 32, 128
 TRIPS_PER_GRAPH = 32
@@ -33,7 +33,7 @@ class Ranks:
         sms = torch.cuda.get_device_properties().multi_processor_count
         # Streams that share a GPU must all fit on it, each with the kernel that is starting next.
         max_sms = None if ranks == 1 else sms // (2 * ranks)
-        self.buffers = local_buffers(
+        self.buffers = on_local_ranks(
             ranks, partial(Buffer, num_rdma_bytes=nbytes, low_latency_mode=True, max_sms=max_sms, timeout_s=3)
         )
         self.streams = [torch.cuda.Stream() for _ in self.buffers]

@@ -20,20 +20,18 @@ from typing import TypeVar
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from ll_ep.tools.bench.job import ERROR_LIMIT, Batch, Job
-from ll_ep.tools.models import Model
-from ll_ep.tools.recording import Recording
+from ll_ep.tools.bench.job import ERROR_LIMIT, Batch
 from ll_ep.tools.table import format_table
 
+from ..profiles import MARKER, kernels_of
+from ..workload import TOKENS, graph_trip_us, job_for
 from .contenders import Contender, Fences, LlEp, Sentinels
 
 Result = TypeVar("Result")
 
 CONTENDERS: dict[str, type[Contender]] = {"fences": Fences, "sentinels": Sentinels, "ll_ep": LlEp}
-HIDDEN, TOPK, LOCAL_EXPERTS, TOKENS = 7168, 8, 32, [1, 8, 32, 128]
-REPEATS, GRAPH_TRIPS = 15, 20
+REPEATS = 15
 HEAD_START_CYCLES = 600_000  # For the host to queue all of a call's kernels.
-MARKER = "spin_kernel"
 
 
 class RoundTrip:
@@ -71,11 +69,7 @@ class RoundTrip:
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             for _ in range(REPEATS):
                 self.run_in_turns()
-        kernels = [each for each in trace.events() if each.device_type == torch.autograd.DeviceType.CUDA]
-        kernels.sort(key=lambda each: each.time_range.start)
-        runs = [
-            [each.time_range for each in run] for _, run in groupby(kernels, lambda each: MARKER in each.name)
-        ]
+        runs = [list(run) for _, run in groupby(kernels_of(trace), lambda each: MARKER in each.name)]
         # The other ranks' work, a marker, rank 0's call, and a marker.
         calls = [max(each.end for each in run) - run[0].start for run in runs[2::4]]
         if len(calls) != 2 * REPEATS:
@@ -83,12 +77,10 @@ class RoundTrip:
         return float(statistics.median(calls[::2]) + statistics.median(calls[1::2]))
 
     def us_in_a_graph(self) -> float:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for _ in range(GRAPH_TRIPS):
-                self.contender.dispatch(0, self.batches[0])
-                self.contender.combine(0, self.rows[0])
-        graph.replay()
-        return statistics.median(_us_of(graph.replay) for _ in range(REPEATS)) / GRAPH_TRIPS
+        contender = self.contender
+        return graph_trip_us(
+            lambda: contender.dispatch(0, self.batches[0]), lambda: contender.combine(0, self.rows[0])
+        )
 
     def _rank_0_last(self, call: Callable[[int], Result]) -> list[Result]:
         others = [call(rank) for rank in range(1, len(self.batches))]
@@ -100,13 +92,6 @@ class RoundTrip:
         return [own, *others]
 
 
-def _us_of(work: Callable[[], None]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for step in (work, start.record, work, end.record, end.synchronize):  # The first keeps the GPU busy.
-        step()
-    return float(1e3 * start.elapsed_time(end))
-
-
 def measure(contender: Contender, tokens: int) -> float:
     trip = RoundTrip(contender, tokens)
     trip.run_in_turns()
@@ -115,14 +100,6 @@ def measure(contender: Contender, tokens: int) -> float:
     trip.run_in_turns()  # The graph combined old rows, and some kernels order each dispatch's anew.
     trip.check()
     return us
-
-
-def job_for(ranks: int, routing: Path | None) -> Job:
-    model, layer = Model(HIDDEN, ranks * LOCAL_EXPERTS, TOPK), None
-    if routing:
-        recording = Recording.load(routing)
-        model, layer = recording.model._replace(hidden=HIDDEN), len(recording.ids) // 2
-    return Job([], model, TOKENS, max(TOKENS), str(routing), "bf16", False, 0, None, None, None, None, layer)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 import ll_ep
 from ll_ep.tools.bench.job import Batch, Job
 
-from ..ranks import local_buffers
+from ..ranks import on_local_ranks
 from .build import FOLDER, LIBRARY
 
 TIMEOUT_S = 5
@@ -60,7 +60,7 @@ class LlEp(Contender):
         super().__init__(job, ranks)
         hidden, experts, topk = job.model
         hint = ll_ep.Buffer.get_low_latency_rdma_size_hint(job.cap, hidden, ranks, experts, num_topk=topk)
-        self._buffers = local_buffers(
+        self._buffers = on_local_ranks(
             ranks, lambda group: ll_ep.Buffer(group, 0, hint, low_latency_mode=True, timeout_s=TIMEOUT_S)
         )
         self._handles: dict[int, Any] = {}

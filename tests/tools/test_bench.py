@@ -38,7 +38,7 @@ def test_every_contender_is_checked_timed_and_drawn(device, tmp_path):
     files = ["--json", tmp_path / "results.json", "--plot", tmp_path / "results.svg"]
     shape = ["--experts", 4, "--topk", 4, "--tokens", 5, 1, "--ranks", 2]
     printed, progress = finish(start("bench", "--device", device, *SMALL, *shape, *files))
-    assert "[14/14] all-to-all, 5 tokens" in progress
+    assert "[16/16] all-to-all, 5 tokens" in progress
     assert ("mean little" in printed) == (device == "cuda" and torch.cuda.device_count() < 2)
     row, fp8_row = 2 * HIDDEN, HIDDEN + 3 * 4
     per_token = {
@@ -47,6 +47,7 @@ def test_every_contender_is_checked_timed_and_drawn(device, tmp_path):
         "token-major": (row, row),
         "in-slot": (row, row),
         "elastic": (row, row),
+        "expanded": (row, 2 * row),
         "allgather": (row, row),
         "all-to-all": (2 * row, 2 * row),
     }
@@ -72,6 +73,7 @@ def test_under_torchrun_with_hooks_and_uneven_experts(device):
         "weighted",
         "in-slot",
         "elastic",
+        "expanded",
         "ll_ep",
         "token-major",
         "--device",

@@ -72,10 +72,11 @@ def _publish(report: Report, json_path: Path | None, plot_path: Path | None) -> 
 
 
 def _measure_all(job: Job, device: torch.device) -> list[dict[str, Any]]:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    group, rank, ranks = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+    assert group is not None
     results: list[dict[str, Any]] = []
     for name in job.contenders:
-        with closing(open_contender(name, job, device)) as contender:
+        with closing(open_contender(name, job, device, group)) as contender:
             for tokens in job.tokens:
                 if rank == 0:
                     progress = f"{len(results) + 1}/{len(job.contenders) * len(job.tokens)}"

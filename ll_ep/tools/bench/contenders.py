@@ -33,8 +33,8 @@ class Contender(ABC):
     rows_outlive_combine = True
     buffer_bytes: int | None = None
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.ranks = job, dist.get_world_size()
+    def __init__(self, job: Job, group: dist.ProcessGroup) -> None:
+        self.job, self.ranks = job, group.size()
         self.bf16_row_bytes = 2 * job.model.hidden
 
     def dispatch_phases(self) -> Phases:
@@ -80,8 +80,10 @@ def _place(job: Job, device: torch.device) -> dict[str, Any]:
 class ExpertMajor(Contender):
     """DeepEP's low-latency calls, of any module that has them."""
 
-    def __init__(self, job: Job, device: torch.device, module: str = "ll_ep") -> None:
-        super().__init__(job)
+    def __init__(
+        self, job: Job, device: torch.device, group: dist.ProcessGroup, module: str = "ll_ep"
+    ) -> None:
+        super().__init__(job, group)
         buffer_type = importlib.import_module(module).Buffer
         self.is_ours = buffer_type is Buffer
         hidden, experts, topk = job.model
@@ -92,7 +94,7 @@ class ExpertMajor(Contender):
             options.update(_place(job, device), allow_mnnvl=True)
         else:
             options.update(num_qps_per_rank=experts // self.ranks)
-        self.buffer = buffer_type(dist.group.WORLD, 0, hint, **options)
+        self.buffer = buffer_type(group, 0, hint, **options)
         self.format = job.format
         self.link = self.buffer.backend if self.is_ours else module
         self.can_be_captured = device.type == "cuda" and self.link != "torch"
@@ -150,8 +152,8 @@ class Weighted(ExpertMajor):
 class TokenMajor(ExpertMajor):
     """Its rows travel as BF16, so that no quantising goes untimed."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        super().__init__(job, device)
+    def __init__(self, job: Job, device: torch.device, group: dist.ProcessGroup) -> None:
+        super().__init__(job, device, group)
         self.format = "bf16"
 
     def dispatch(self) -> None:
@@ -189,14 +191,16 @@ class InSlot(TokenMajor):
 class Elastic(Contender):
     """DeepEP V2's calls, as a decode step makes them: with no wait on the host."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        super().__init__(job)
-        assert dist.group.WORLD is not None
+    is_expanded = False
+
+    def __init__(self, job: Job, device: torch.device, group: dist.ProcessGroup) -> None:
+        super().__init__(job, group)
         self.buffer = ElasticBuffer(
-            dist.group.WORLD,
+            group,
             num_max_tokens_per_rank=job.cap,
             hidden=job.model.hidden,
             num_topk=job.model.topk,
+            allow_multiple_reduction=not self.is_expanded,
             explicitly_destroy=True,
             **_place(job, device),
         )
@@ -204,11 +208,19 @@ class Elastic(Contender):
         self.can_be_captured = device.type == "cuda" and self.link != "torch"
 
     def dispatch(self) -> None:
-        def keep(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: Any) -> None:
-            self.received, self.handle = (rows, ids, weights), handle
+        def keep(rows: torch.Tensor, ids: torch.Tensor | None, weights: torch.Tensor, handle: Any) -> None:
+            self.received, self.handle = (rows, weights) if ids is None else (rows, ids, weights), handle
 
         batch, options = self.batch, {"num_experts": self.job.model.experts, "do_cpu_sync": False}
-        self._call(keep, self.buffer.dispatch, batch.x, batch.ids, batch.weights, **options)
+        self._call(
+            keep,
+            self.buffer.dispatch,
+            batch.x,
+            batch.ids,
+            batch.weights,
+            **options,
+            do_expand=self.is_expanded,
+        )
 
     def run_experts(self) -> None:
         rows, ids, weights = self.received
@@ -238,11 +250,26 @@ class Elastic(Contender):
             keep(*results[:-1])
 
 
+class Expanded(Elastic):
+    """With a row for each token and expert, and one back for each."""
+
+    is_expanded = True
+
+    def run_experts(self) -> None:
+        (rows, weights), batch = self.received, self.batch
+        ends = self.handle.psum_num_recv_tokens_per_expert
+        experts = torch.searchsorted(ends[:-1], torch.arange(len(rows), device=ends.device), right=True)
+        self.y = batch.weighted_here(rows, batch.local_experts.start + experts[:, None], weights[:, None])
+
+    def link_bytes(self) -> tuple[int, int]:
+        return super().link_bytes()[0], self.batch.rows_to_experts * self.bf16_row_bytes
+
+
 class Collectives(Contender):
     has_hooks = False
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, device: torch.device, group: dist.ProcessGroup) -> None:
+        super().__init__(job, group)
         self.link = "nccl" if device.type == "cuda" else "gloo"
         self.group: Any = dist.new_group(backend=self.link)  # Its type differs between torches.
 
@@ -253,8 +280,8 @@ class Collectives(Contender):
 class AllGather(Collectives):
     """Every rank gets every token, and a reduce-scatter sums what they make of it."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        super().__init__(job, device)
+    def __init__(self, job: Job, device: torch.device, group: dist.ProcessGroup) -> None:
+        super().__init__(job, device, group)
         self.can_be_captured = device.type == "cuda"
 
     def dispatch(self) -> None:
@@ -305,16 +332,17 @@ class AllToAll(Collectives):
         return received
 
 
-BUILT_IN: dict[str, Callable[[Job, torch.device], Contender]] = {
+BUILT_IN: dict[str, Callable[[Job, torch.device, dist.ProcessGroup], Contender]] = {
     "ll_ep": ExpertMajor,
     "weighted": Weighted,
     "token-major": TokenMajor,
     "in-slot": InSlot,
     "elastic": Elastic,
+    "expanded": Expanded,
     "allgather": AllGather,
     "all-to-all": AllToAll,
 }
 
 
-def open_contender(name: str, job: Job, device: torch.device) -> Contender:
-    return BUILT_IN[name](job, device) if name in BUILT_IN else ExpertMajor(job, device, name)
+def open_contender(name: str, job: Job, device: torch.device, group: dist.ProcessGroup) -> Contender:
+    return BUILT_IN[name](job, device, group) if name in BUILT_IN else ExpertMajor(job, device, group, name)
