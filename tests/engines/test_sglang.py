@@ -364,6 +364,18 @@ def test_two_batch_overlap_round_trips_a_layer(launch, tmp_path, name, wire_type
     assert launch(on_schedulers, options, overlapped_round_trips, tmp_path, "fork") == [wire_type] * RANKS
 
 
+def round_trip_beside_padding(rank):
+    dispatcher, layer = new_dispatcher(), Layer(rank, 3)
+    routing = Layer(rank, 0).routing if rank else layer.routing
+    received = dispatcher.dispatch(hidden_states=layer.x, topk_output=routing)
+    out = dispatcher.combine(combine_input=layer.run_experts(received))
+    torch.testing.assert_close(out, torch.zeros_like(layer.x)) if rank else layer.check(out)
+
+
+def test_an_idle_ranks_padding_needs_no_routing(launch, tmp_path):
+    launch(on_schedulers, FLAG, round_trip_beside_padding, tmp_path, "fork")
+
+
 def options_of_each_call(rank):
     from ll_ep import Buffer
 

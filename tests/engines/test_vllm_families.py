@@ -21,6 +21,7 @@ from ll_ep.tools.compare.servers import SHARE_OF_A_GPU, Deployment, Placement, P
 from ll_ep.tools.world import sharing_a_gpu
 
 from ..harness import commands
+from .answers import assert_agree
 from .test_vllm_serve import (
     COMMON,
     ENVIRONMENT,
@@ -28,7 +29,6 @@ from .test_vllm_serve import (
     QUICK,
     STOPPING,
     TOLERANT,
-    assert_agree,
     await_status,
     up,
 )

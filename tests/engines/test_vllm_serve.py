@@ -1,7 +1,4 @@
-"""Real vLLM with two data-parallel ranks and a trained model, against a single server.
-
-Set LL_EP_TEST_MODELS to a folder that `vllm_models` has filled, and the model is not trained again.
-"""
+"""Real vLLM with two data-parallel ranks and a trained model, against a single server."""
 
 import contextlib
 import functools
@@ -13,15 +10,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import pytest
 
 pytest.importorskip("vllm")
 
-from ll_ep.tools.compare.agreement import TIE, Agreement
 from ll_ep.tools.compare.client import Answer, ServerError
 from ll_ep.tools.compare.loads import BESIDE_LONG, LONG, PROMPTS, TOGETHER, Prompts, run_loads
 from ll_ep.tools.compare.servers import ON_LOOPBACK, Deployment, Placement, free_port
@@ -31,13 +25,12 @@ from ll_ep.tools.world import sharing_a_gpu
 
 from ..harness import commands
 from ..harness.metrics import samples_of
-from .vllm_models import make_models
+from .answers import assert_agree
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 
 LONG_PROMPT, NEW_TOKENS, START_TIMEOUT_S, RECOVERY_TIMEOUT_S = 8192, 32, 900, 20
 STARTED_TOGETHER = 6  # Tests. Each of their servers takes up to 3 GiB of the GPU.
-ROUNDING = 0.02  # The most that equal tokens' log-probabilities differ, at the median.
 # So that many servers fit on one GPU, and need no kernels but vLLM's own.
 COMMON = ["--attention-backend", "TRITON_ATTN", "--kv-cache-memory-bytes", "200000000"]
 ENVIRONMENT = {
@@ -155,14 +148,6 @@ class Running:
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    if given := os.environ.get("LL_EP_TEST_MODELS"):
-        return Path(given)
-    make_models(folder := tmp_path_factory.mktemp("models"))
-    return folder
-
-
-@pytest.fixture(scope="module")
 def running(request, models, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
@@ -189,18 +174,6 @@ def started(running, request):
 def up(deployment):
     deployment.wait_until_up(START_TIMEOUT_S)
     return deployment
-
-
-def assert_agree(answers, expected):
-    agreements = [Agreement.of(*both) for both in zip(answers, expected, strict=True)]
-    differences = [difference for each in agreements for difference in each.differences]
-    margins = [each.margin for each in agreements if each.margin is not None]
-    assert all(each.holds(TIE) for each in agreements), f"parted by {margins}"
-    print(
-        f"{len(differences)} equal tokens, median {median(differences):.4f}, most {max(differences):.4f}",
-        margins,
-    )
-    assert median(differences) < ROUNDING
 
 
 def assert_loads_agree(running, model, deployment):

@@ -37,6 +37,16 @@ class LowLatencyDispatcher(deepep._DeepEPDispatcherImplLowLatency):
     wants_hook = True
     _weights: torch.Tensor | None = None
 
+    def dispatch_a(self, hidden_states: Any, topk_output: Any, *arguments: Any, **keywords: Any) -> Any:
+        ids, weights = topk_output.topk_ids, topk_output.topk_weights
+        if len(hidden_states) and not len(ids):
+            # Under two-batch overlap, Qwen3-MoE does not route the rows that pad an idle rank's eager step.
+            size = len(hidden_states), ids.shape[1]
+            topk_output = topk_output._replace(
+                topk_ids=ids.new_full(size, -1), topk_weights=weights.new_zeros(size)
+            )
+        return super().dispatch_a(hidden_states, topk_output, *arguments, **keywords)
+
     def _dispatch_core(self, hidden_states: Any, topk_ids: Any, topk_weights: Any) -> Any:
         self._weights = topk_weights
         try:
