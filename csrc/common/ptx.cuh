@@ -151,6 +151,16 @@ __device__ __forceinline__ uint32_t load_streaming(const uint32_t* source) {
   return value;
 }
 
+// As __syncthreads_and(), for warps that come to it from different places in the code.
+__device__ __forceinline__ bool all_at_barrier(bool vote) {
+  uint32_t all = vote;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, 0, p; selp.u32 %0, 1, 0, p;}"
+               : "+r"(all)
+               :
+               : "memory");
+  return all;
+}
+
 // Hides how an address was made, so that the compiler keeps it instead of making it again at each use.
 template <typename T>
 __device__ __forceinline__ T* pinned(T* address) {

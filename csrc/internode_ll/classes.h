@@ -6,6 +6,20 @@
 
 namespace ll_ep::internode_ll {
 
+// As a method of pybind11's, it would take a good part of a launch's time to get here.
+inline PyObject* call_hook(PyObject* hook, PyObject* arguments, PyObject* options) {
+  if (PyTuple_GET_SIZE(arguments) || (options && PyDict_GET_SIZE(options)))
+    return PyErr_Format(PyExc_TypeError, "a hook takes no arguments");
+  try {
+    py::handle(hook).cast<UsualHook&>()();
+    Py_RETURN_NONE;
+  } catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+}
+
 inline void bind_classes(py::module_& module) {
   module.attr("HANDLE_HEAD_BYTES") = HandleLayout::kHeadBytes;
   py::class_<Endpoint>(module, "Endpoint", py::module_local())
@@ -45,8 +59,9 @@ inline void bind_classes(py::module_& module) {
       .def(py::init<py::object, py::object, std::vector<Address>, py::object, py::object, py::object>())
       .def_readwrite("stream", &UsualContext::stream)
       .def_readwrite("is_retired", &UsualContext::is_retired);
-  py::class_<UsualHook>(module, "UsualHook", py::module_local())
-      .def("__call__", &UsualHook::operator())
+  py::class_<UsualHook>(
+      module, "UsualHook", py::module_local(),
+      py::custom_type_setup([](PyHeapTypeObject* type) { type->ht_type.tp_call = call_hook; }))
       .def_property_readonly("is_pending", &UsualHook::is_pending)
       .def_property_readonly("capture", [](const UsualHook&) { return 0; })
       .def_property_readonly("slot", &UsualHook::slot)

@@ -58,17 +58,35 @@ class CompactIndex {
     return alignment.quotient(rows_of(expert) + alignment.value - 1) * alignment.value;
   }
 
-  // A whole warp calls the rest, with the same arguments. `entry` and `expert` may be the one past the last.
+  // A whole warp calls the rest, for one entry. That, and `start_of`'s expert, may be the one past the last.
   __device__ __forceinline__ uint32_t tokens_before(uint32_t entry) const {
     return __reduce_add_sync(kAllLanes, share_of_marks(0, entry));
   }
 
   // In the expanded layout.
   __device__ __forceinline__ uint32_t start_of(int expert) const {
-    return __reduce_add_sync(kAllLanes, share_of_start(expert));
+    uint32_t rows = 0;
+#pragma unroll 1
+    for (int earlier = lane_index(); earlier < expert; earlier += kWarpSize) rows += padded_rows_of(earlier);
+    return __reduce_add_sync(kAllLanes, rows);
   }
-  __device__ __forceinline__ uint32_t row_of(uint32_t entry, int expert) const {
-    return __reduce_add_sync(kAllLanes, share_of_start(expert) + share_of_marks(1 + expert, entry));
+
+  // Lane k has one of the entry's local experts, or -1, and gets its row. Lanes past top-k share the
+  // counting.
+  __device__ __forceinline__ int row_of(uint32_t entry, int expert) const {
+    const int pick_bits = params_.pick_bits,
+              shared_expert = __shfl_sync(kAllLanes, expert, lane_index() & ((1 << pick_bits) - 1));
+    uint32_t row = share_of_marks(1 + shared_expert, entry, pick_bits);
+#pragma unroll 1
+    for (int distance = 1 << pick_bits; entry > kWarpSize && distance < kWarpSize; distance *= 2)
+      row += __shfl_xor_sync(kAllLanes, row, distance);
+#pragma unroll 1
+    for (int first = 0; first < params_.local_experts; first += kWarpSize) {
+      const int earlier = first + lane_index(), last = min(expert - first, kWarpSize) - 1;
+      const uint32_t ends = inclusive_sum(earlier < params_.local_experts ? padded_rows_of(earlier) : 0);
+      row += __shfl_sync(kAllLanes, ends, last) * (last >= 0);
+    }
+    return expert < 0 ? -1 : static_cast<int>(row);
   }
 
   __device__ __forceinline__ uint32_t choices_before(uint32_t entry) const {
@@ -121,19 +139,14 @@ class CompactIndex {
     if (!(atomicOr(&word_of(1 + local_expert, entry), bit) & bit)) atomicAdd(&counts_[local_expert], 1);
   }
 
-  __device__ __forceinline__ uint32_t share_of_marks(int list, uint32_t entry) const {
+  // Lanes that differ only in their `low_bits` take the same words.
+  __device__ __forceinline__ uint32_t share_of_marks(int list, uint32_t entry, int low_bits = 0) const {
     uint32_t marks = 0;
 #pragma unroll 1
-    for (uint32_t first = lane_index() * kWarpSize; first < entry; first += kWarpSize * kWarpSize)
+    for (uint32_t first = (lane_index() >> low_bits) * kWarpSize; first < entry;
+         first += kWarpSize * kWarpSize >> low_bits)
       marks += __popc(word_of(list, first) & (first + kWarpSize <= entry ? ~0u : bit_of(entry) - 1));
     return marks;
-  }
-
-  __device__ __forceinline__ uint32_t share_of_start(int expert) const {
-    uint32_t rows = 0;
-#pragma unroll 1
-    for (int earlier = lane_index(); earlier < expert; earlier += kWarpSize) rows += padded_rows_of(earlier);
-    return rows;
   }
 
   const CompactRecv& params_;

@@ -3,7 +3,7 @@
 namespace ll_ep::internode_ll {
 
 template <typename Vector, Sources kSources, bool kOwnFlags = false>
-__global__ void __launch_bounds__(kCompactWarps* kWarpSize, 1)
+__global__ void __launch_bounds__((kOwnFlags ? kFlaggedWarps : kRoomyWarps) * kWarpSize, 1)
     compact_recv(const __grid_constant__ CompactRecv params) {
   if constexpr (!kOwnFlags || kHasFlags)
     receive_compact<Vector, kSources, SentBefore<kDispatch>, kOwnFlags>(params);
@@ -23,14 +23,17 @@ Grid size_compact_recv(CompactRecv& params, int max_sms, Expected expected) {
   const Shape& shape = params.shape;
   params.split = shape.split_values();
   params.flagged_split = RowSplit(params.split.vectors, kFlaggedVectorsPerLane);
-  params.parts = Divisor(params.split.pieces.value + 1);
-  params.flagged_parts = Divisor(params.flagged_split.pieces.value + 1);
   params.ranks = Divisor(params.window.ranks), params.token_rows = Divisor(shape.expert_rows);
-  params.marking_warps = std::max(kCompactWarps / params.window.ranks, 1);
+  params.pick_bits = 0;
+  while (1 << params.pick_bits < shape.topk.value) ++params.pick_bits;
   // Each block reads all picks, so there are no more than the most tokens can use.
-  const int most_items = shape.expert_rows * params.flagged_parts.value;
-  Grid grid = Grid::of(std::min(max_sms, ceil_div(most_items, kRun)), kCompactWarps);
-  grid.items = expected.routes * params.flagged_parts.value;
+  const int most_items = shape.expert_rows * params.flagged_split.pieces.value;
+  Grid grid = Grid::of(std::min(max_sms, ceil_div(most_items, kRun)), kFlaggedWarps);
+  grid.items = expected.routes * (expected.has_flags ? params.flagged_split : params.split).pieces.value;
+  // With few tokens, the warps that copy mark nothing, and so have their loads under way meanwhile.
+  const bool is_busy = !expected.has_flags && grid.items > grid.blocks * Grid::kBusyWarps;
+  if (is_busy) grid.warps = kRoomyWarps;
+  params.marking_warps = std::max((is_busy ? kRoomyWarps : Grid::kBusyWarps) / params.window.ranks, 1);
   grid.shared_bytes = compact_index_bytes(params);
   return grid;
 }

@@ -7,73 +7,70 @@
 
 namespace ll_ep::internode_ll {
 
-constexpr int kCompactWarps = kOneKernelWarps;
+// Lane k holds pick k of a token.
+struct TokenPicks {
+  Pick pick;
+  unsigned ours = 0;  // The lanes whose expert is on this rank.
 
-// A token has a part for each piece of its row, and a last one for all that goes with it. A warp takes each.
+  __device__ __forceinline__ static uint32_t number(const Shape& shape, uint32_t position) {
+    return position * shape.topk.value + min(lane_index(), shape.topk.value - 1);
+  }
+  __device__ __forceinline__ void take(const Shape& shape, Pick own) {
+    pick = own, ours = __ballot_sync(kAllLanes, (own.expert >= 0) & (lane_index() < shape.topk.value));
+  }
+  __device__ __forceinline__ bool is_ours() const { return ours >> lane_index() & 1; }
+};
+
+// Some warps copy a piece of a token's row each, while others write all that goes with a token.
+// A step that returns false has given up on a cell.
 template <typename Vector, Sources kSources>
 class ToCompactRows {
  public:
   __device__ __forceinline__ ToCompactRows(const CompactRecv& params, const EntryList<kSources>& list,
-                                           WarpItems warp_items, Epoch epoch)
+                                           Epoch epoch)
       : params_(params),
         out_(params.out),
         window_(params.window),
         shape_(params.shape),
         list_(list),
-        warp_items_(warp_items),
         epoch_(epoch),
         index_(params) {}
 
-  __device__ __forceinline__ void take_stamped_tokens() const {
-    if (!list_.any_has_stamps()) return;
-    list_.template for_each_piece<false>(warp_items_, params_.parts, [&](Place at, uint32_t part) {
-      return take_stamped_part(at, part), true;
-    });
-  }
-
-  // False if a cell never comes. With `kMeets`, the whole block calls it, and the barrier after the index's
-  // marks comes only once each warp has its first part in hand.
-  template <bool kMeets>
-  __device__ __forceinline__ bool take_flagged_tokens(bool is_sound) const {
-    const CellLayout& cells = params_.cells;
-    const Divisor& parts = params_.flagged_parts;
-    const int items = list_.count() * parts.value;
-    const Flag flag = flag_of(epoch_);
+  // With `kMeets`, the whole block calls it in place of the barrier after the index's marks. Each warp then
+  // comes to that barrier with its first piece, or its first token to record, already loaded.
+  template <bool kFlagged, bool kMeets>
+  __device__ __forceinline__ bool copy_rows(WarpItems items, TokenPicks& to_record, bool is_sound) const {
+    const Divisor& pieces = (kFlagged ? params_.flagged_split : params_.split).pieces;
+    const int count = list_.count() * pieces.value;
+    if (kMeets && is_sound && first_to_record() < list_.count())
+      is_sound = load_picks(list_.find(first_to_record()), to_record);
+    if (kMeets && items.first >= count) return ptx::all_at_barrier(is_sound);
 #pragma unroll 1
-    for (int item = warp_items_.first; item < items || (kMeets && item == warp_items_.first);
-         item += warp_items_.step) {
-      const Place at = list_.find(parts.quotient(item));
-      const uint32_t part = parts.remainder(item);
-      const uint32_t inbox = cells.inbox(slot_of(epoch_), at.source, window_.ranks);
-      FlaggedPiece row(cells, cells.row(inbox, at.position), params_.flagged_split, part, shape_.scale_words,
-                       flag);
-      Flagged<Pick> pick;
-      unsigned ours = 0;
-      bool arrived;
-      const auto poll = [&] {
-        pick.load(cells.entry<Pick>(inbox, own_choice(at)));
-        row.load();
-        ours = chosen_here(pick.value());
-        return arrived = pick.has(flag) & (row.has(flag) | !ours);
+    for (int item = items.first; item < count; item += items.step) {
+      const Place at = list_.find(pieces.quotient(item));
+      const bool takes = is_sound && list_.has_flags(at.source) == kFlagged;
+      const auto meet = [&](bool has_come) {
+        is_sound &= has_come;
+        return kMeets && item == items.first ? ptx::all_at_barrier(is_sound) : is_sound;
       };
-      if (is_sound && item < items && list_.has_flags(at.source))
-        is_sound =
-            wait_for_flags<kDispatch>(window_, epoch_, poll, [&] { return arrived ? kNoneLate : at.source; });
-      if (kMeets && item == warp_items_.first) is_sound = __syncthreads_and(is_sound);
-      if (!is_sound) return false;
-      if (!ours) continue;
-      if (part + 1 == parts.value) {
-        record_token(at, pick.value(), ours, kInCells);
-        continue;
+      if constexpr (kFlagged) {
+        is_sound = copy_flagged_piece(at, pieces.remainder(item), takes, meet);
+      } else {
+        is_sound = copy_stamped_piece(at, pieces.remainder(item), takes, meet);
       }
-      for_each_row(at, pick.value(), ours, [&](uint32_t target, unsigned) {
-        uint32_t* const scales = scales_of(params_, target);
-        row.store(values_of(params_, target), scales, params_.scale_word_stride);
-        is_sound =
-            is_sound && row.copy_more_scales(window_, epoch_, at.source, scales, params_.scale_word_stride);
-      });
+      if (!is_sound) break;
     }
     return is_sound;
+  }
+
+  __device__ __forceinline__ bool record_tokens(TokenPicks picks) const {
+#pragma unroll 1
+    for (uint32_t entry = first_to_record(); entry < list_.count(); entry += gridDim.x * warps_per_block()) {
+      const Place at = list_.find(entry);
+      if (entry != first_to_record() && !load_picks(at, picks)) return false;
+      if (picks.ours) record_token(at, picks);
+    }
+    return true;
   }
 
  private:
@@ -81,60 +78,108 @@ class ToCompactRows {
 
   __device__ __forceinline__ int topk() const { return shape_.topk.value; }
 
-  // Lane k holds pick k.
-  __device__ __forceinline__ uint32_t own_choice(Place at) const {
-    return at.position * topk() + min(lane_index(), topk() - 1);
-  }
-  __device__ __forceinline__ unsigned chosen_here(Pick pick) const {
-    return __ballot_sync(kAllLanes, (pick.expert >= 0) & (lane_index() < topk()));
+  // The warps between those that write the totals and those that copy first.
+  __device__ __forceinline__ static uint32_t first_to_record() {
+    const int place = uniform_warp_index() - CompactTotals<kSources>::kWarps;
+    return (place < 0 ? place + warps_per_block() : place) * gridDim.x + blockIdx.x;
   }
 
-  // Calls `visit(row, lanes)` in the whole warp for each of a token's rows, with the picks that it serves.
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_row(Place at, Pick pick, unsigned ours, Visit visit) const {
-#pragma unroll 1
-    for (unsigned lanes; ours; ours &= ~lanes) {
-      uint32_t row;
-      if (params_.is_expanded) {
-        const int expert = __shfl_sync(kAllLanes, int{pick.expert}, __ffs(ours) - 1);
-        lanes = ours & __ballot_sync(kAllLanes, pick.expert == expert);
-        row = index_.row_of(at.index, expert - params_.first_expert);
-      } else {
-        lanes = ours, row = index_.tokens_before(at.index);
-      }
-      visit(row, lanes);
+  __device__ __forceinline__ char* stamped_inbox(Place at) const {
+    return advance(window_.base, window_.inbox(slot_of(epoch_), at.source));
+  }
+  __device__ __forceinline__ uint32_t flagged_inbox(Place at) const {
+    return params_.cells.inbox(slot_of(epoch_), at.source, window_.ranks);
+  }
+  __device__ __forceinline__ Pick stamped_pick(Place at) const {
+    return reinterpret_cast<const Pick*>(stamped_inbox(at))[TokenPicks::number(shape_, at.position)];
+  }
+  __device__ __forceinline__ Cell* flagged_pick(Place at) const {
+    return params_.cells.entry<Pick>(flagged_inbox(at), TokenPicks::number(shape_, at.position));
+  }
+
+  __device__ __forceinline__ bool load_picks(Place at, TokenPicks& picks) const {
+    Pick pick;
+    if (!list_.has_flags(at.source)) {
+      pick = stamped_pick(at);
+    } else if (!wait_for_value(window_, epoch_, at.source, flagged_pick(at), pick)) {
+      return false;
     }
+    picks.take(shape_, pick);
+    return true;
   }
 
-  __device__ __forceinline__ void take_stamped_part(Place at, uint32_t part) const {
-    char* const inbox = advance(window_.base, window_.inbox(slot_of(epoch_), at.source));
-    const Pick pick = reinterpret_cast<const Pick*>(inbox)[own_choice(at)];
-    const unsigned ours = chosen_here(pick);
-    if (!ours) return;
-    if (part + 1 == params_.parts.value) return record_token(at, pick, ours, 0);
+  // Each lane gets the row of its pick, and `lanes` names each of the token's rows once.
+  struct Rows {
+    int row;
+    unsigned lanes;
+
+    template <typename Visit>
+    __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll 1
+      for (unsigned rest = lanes; rest; rest &= rest - 1) visit(__shfl_sync(kAllLanes, row, __ffs(rest) - 1));
+    }
+  };
+
+  __device__ __forceinline__ Rows rows_of(Place at, const TokenPicks& picks) const {
+    if (!params_.is_expanded) return {static_cast<int>(index_.tokens_before(at.index)), 1};
+    const int row = index_.row_of(at.index, picks.is_ours() ? picks.pick.expert - params_.first_expert : -1);
+    return {row, picks.ours & __ballot_sync(kAllLanes, !equal_lanes_below(row))};
+  }
+
+  template <typename Meet>
+  __device__ __forceinline__ bool copy_stamped_piece(Place at, uint32_t piece, bool takes, Meet meet) const {
     const Lines rows = kSources == Sources::kPlain ? shape_.rows_offset : list_.rows_offset(at.source);
-    const char* const sent = advance(inbox, rows + at.position * shape_.row_size);
+    const char* const sent = advance(stamped_inbox(at), rows + at.position * shape_.row_size);
     const uint32_t* const scales = reinterpret_cast<const uint32_t*>(sent + shape_.scales_offset);
+    TokenPicks picks;
     RowPiece<Vector> values;
-    values.load(sent, params_.split, part);
-    for_each_row(at, pick, ours, [&](uint32_t row, unsigned) {
+    if (takes) picks.take(shape_, stamped_pick(at));
+    if (picks.ours) values.load(sent, params_.split, piece);
+    if (!meet(true)) return false;
+    if (!picks.ours) return true;
+    rows_of(at, picks).for_each([&](uint32_t row) {
       values.store(values_of(params_, row));
 #pragma unroll 1
-      for (uint32_t word = part * kWarpSize + lane_index(); word < shape_.scale_words;
+      for (uint32_t word = piece * kWarpSize + lane_index(); word < shape_.scale_words;
            word += params_.split.pieces.value * kWarpSize)
         scales_of(params_, row)[uint64_t{word} * params_.scale_word_stride] = scales[word];
     });
+    return true;
   }
 
-  __device__ __forceinline__ void record_token(Place at, Pick pick, unsigned ours, uint32_t in_cells) const {
-    const bool is_ours = ours >> lane_index() & 1;
-    const uint32_t received = index_.tokens_before(at.index);
-    int row = is_ours ? static_cast<int>(received) : -1;
-    if (params_.is_expanded)
-      for_each_row(at, pick, ours, [&](uint32_t expanded, unsigned lanes) {
-        if (lanes >> lane_index() & 1) row = expanded;
-        write_row_weight(expanded, lanes, pick.weight);
-      });
+  template <typename Meet>
+  __device__ __forceinline__ bool copy_flagged_piece(Place at, uint32_t piece, bool takes, Meet meet) const {
+    const Flag flag = flag_of(epoch_);
+    FlaggedPiece sent(params_.cells, params_.cells.row(flagged_inbox(at), at.position), params_.flagged_split,
+                      piece, shape_.scale_words, flag);
+    TokenPicks picks;
+    bool arrived;
+    const auto poll = [&] {
+      Flagged<Pick> pick;
+      pick.load(flagged_pick(at));
+      sent.load();
+      picks.take(shape_, pick.value());
+      return arrived = pick.has(flag) & (sent.has(flag) | !picks.ours);
+    };
+    const auto late_peer = [&] { return arrived ? kNoneLate : at.source; };
+    bool has_come = meet(!takes || wait_for_flags<kDispatch>(window_, epoch_, poll, late_peer));
+    if (!has_come || !picks.ours) return has_come;
+    rows_of(at, picks).for_each([&](uint32_t row) {
+      uint32_t* const scales = scales_of(params_, row);
+      sent.store(values_of(params_, row), scales, params_.scale_word_stride);
+      has_come =
+          has_come && sent.copy_more_scales(window_, epoch_, at.source, scales, params_.scale_word_stride);
+    });
+    return has_come;
+  }
+
+  __device__ __forceinline__ void record_token(Place at, const TokenPicks& picks) const {
+    const auto [pick, ours] = picks;
+    const bool is_ours = picks.is_ours();
+    const Rows rows = rows_of(at, picks);
+    const uint32_t received = params_.is_expanded ? index_.tokens_before(at.index) : rows.row;
+    const int row = is_ours ? rows.row : -1;
+    if (params_.is_expanded) write_row_weights(rows, picks);
 
     int* const metadata = out_.metadata + received * (kMetadataHead + topk());
     if (lane_index() == 0) {
@@ -155,17 +200,21 @@ class ToCompactRows {
       number = index_.choices_before(at.index) + answer.earlier;
       block = params_.token_rows.quotient(max(row, 0)), place = params_.token_rows.remainder(max(row, 0));
     }
+    const uint32_t in_cells = list_.has_flags(at.source) ? kInCells : 0;
     if (answer.comes_back)
       params_.handle.routes[number] = {block, place, static_cast<uint32_t>(at.source),
                                        answer.return_row | in_cells};
   }
 
   // An expert that was chosen twice gets the sum.
-  __device__ __forceinline__ void write_row_weight(uint32_t row, unsigned lanes, float weight) const {
-    float sum = 0;
+  __device__ __forceinline__ void write_row_weights(Rows rows, const TokenPicks& picks) const {
+    float sum = picks.pick.weight;
 #pragma unroll 1
-    for (; lanes; lanes &= lanes - 1) sum = __fadd_rn(sum, __shfl_sync(kAllLanes, weight, __ffs(lanes) - 1));
-    if (lane_index() == 0) out_.picks.weights[row] = sum;
+    for (unsigned repeats = picks.ours & ~rows.lanes; LL_EP_UNLIKELY(repeats); repeats &= repeats - 1) {
+      const float term = __shfl_sync(kAllLanes, picks.pick.weight, __ffs(repeats) - 1);
+      if (__shfl_sync(kAllLanes, rows.row, __ffs(repeats) - 1) == rows.row) sum = __fadd_rn(sum, term);
+    }
+    if (rows.lanes >> lane_index() & 1) out_.picks.weights[rows.row] = sum;
   }
 
   const CompactRecv& params_;
@@ -173,7 +222,6 @@ class ToCompactRows {
   const Window& window_;
   const Shape& shape_;
   const EntryList<kSources>& list_;
-  const WarpItems warp_items_;
   const Epoch epoch_;
   const CompactIndex index_;
 };
@@ -183,7 +231,7 @@ template <typename Vector, Sources kSources, typename OwnSend, bool kOwnFlags>
 __device__ __forceinline__ void receive_compact(const CompactRecv& params) {
   __shared__ Arrivals arrivals;
   const CompactIndex index(params);
-  if (warp_index() == kCompactWarps - 1) ptx::fetch_parameters(params);
+  if (warp_index() == warps_per_block() - 1) ptx::fetch_parameters(params);
   index.clear();
   if (!kOwnFlags) arrivals.clear();
   const WarpItems warp_items(gridDim.x);
@@ -200,17 +248,15 @@ __device__ __forceinline__ void receive_compact(const CompactRecv& params) {
   }();
 
   const Epoch epoch = own_send.epoch();
-  const ToCompactRows<Vector, kSources> rows(params, list, warp_items, epoch);
-  bool is_sound = list.is_whole() && index.mark(list, epoch);
-  if constexpr (kOwnFlags) {
-    is_sound = rows.template take_flagged_tokens<true>(is_sound);
-  } else {
-    is_sound = __syncthreads_and(is_sound);
+  const ToCompactRows<Vector, kSources> rows(params, list, epoch);
+  TokenPicks to_record;
+  const bool is_marked = list.is_whole() && index.mark(list, epoch);
+  if (rows.template copy_rows<kOwnFlags, true>(warp_items, to_record, is_marked) &&
+      rows.record_tokens(to_record)) {
+    CompactTotals<kSources>(params, list).write(epoch);
+    const bool has_others = kOwnFlags ? list.any_has_stamps() : list.any_has_flags();
+    if (!has_others || rows.template copy_rows<!kOwnFlags, false>(warp_items, to_record, true)) return;
   }
-  if (is_sound) rows.take_stamped_tokens();
-  if (!kOwnFlags && is_sound && list.any_has_flags())
-    is_sound = rows.template take_flagged_tokens<false>(true);
-  if (is_sound) return CompactTotals<kSources>(params, list).write(epoch);
   own_send.wait_until_opened();
   spoil_compact_rows(params);
 }

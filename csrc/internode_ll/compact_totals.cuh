@@ -25,19 +25,23 @@ __device__ __forceinline__ uint32_t routes_before(const CompactRecv& params, con
 template <Sources kSources>
 class CompactTotals {
  public:
+  static constexpr int kWarps = 8;
+
   __device__ __forceinline__ CompactTotals(const CompactRecv& params, const EntryList<kSources>& list)
       : params_(params), out_(params.out), shape_(params.shape), list_(list), index_(params) {}
 
   __device__ __forceinline__ void write(Epoch epoch) const {
     const int warp = uniform_warp_index();
+    if (warp >= kWarps) return;
     if (warp == kCountingWarp && blockIdx.x == gridDim.x - 1) write_counts();
     if (warp == kClosingWarp) close(epoch);
-    if (warp >= kFirstBlankingWarp && warp < kFirstBlankingWarp + kBlankingWarps)
+    if (warp >= kFirstBlankingWarp)
       blank((warp - kFirstBlankingWarp) * gridDim.x + blockIdx.x, kBlankingWarps * gridDim.x);
   }
 
  private:
-  static constexpr int kClosingWarp = 0, kCountingWarp = 1, kFirstBlankingWarp = 2, kBlankingWarps = 8;
+  static constexpr int kClosingWarp = 0, kCountingWarp = 1, kFirstBlankingWarp = 2;
+  static constexpr int kBlankingWarps = kWarps - kFirstBlankingWarp;
 
   __device__ __forceinline__ void write_counts() const {
     uint32_t earlier = 0;

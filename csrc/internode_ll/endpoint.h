@@ -72,13 +72,18 @@ struct Endpoint {
     network.forwarding = {network.forwarding.mailboxes,
                           field(stages, "node_size"),
                           field(stages, "remote_nodes"),
-                          field(stages, "forwarded_parts"),
+                          parts_for_sms(field(stages, "forwarded_parts"), launcher.max_sms),
                           network.staging + lines(stages, "bundles_offset"),
                           lines(stages, "bundle_bytes"),
                           network.staging_size};
     least_saved_bytes = field(stages, "least_saved_bytes");
     const auto kernel = [&](int index) { return at<CUfunc_st>(kernels[index]); };
     network_kernels = {kernel(0), kernel(1), kernel(2), kernel(3)};
+  }
+
+  // Each part of a peer's message costs a block some microseconds, so with few SMs there are few.
+  int parts_for_sms(int most, int sms) const {
+    return std::min(most, ceil_div(2 * sms, network.remote_peers));
   }
 
   MailboxField masks() const { return {offset_of(&window.mailboxes->masked), sizeof(Mailbox)}; }
@@ -107,7 +112,8 @@ struct Endpoint {
     const bool forwards = phase == Phase::kDispatchReceive && expected.may_have_bundles;
     const int blocks =
         std::min(forwards ? network.remote_peers * network.forwarding.parts : 1, launcher.max_sms);
-    on(stream).launch(network_kernels.wait_kernel, wait_kernel_grid(blocks), params);
+    on(stream).launch(network_kernels.wait_kernel, Grid::of(blocks, forwards ? kPutWarps : kWaitWarps),
+                      params);
   }
 
  private:

@@ -69,7 +69,7 @@ void preload_combine_recv();
 void preload_combine_recv_biased();
 void preload_wait_kernel();
 
-inline Grid wait_kernel_grid(int blocks = 1) { return Grid::of(blocks, kMaxRanks / kWarpSize); }
+constexpr int kWaitWarps = kMaxRanks / kWarpSize;
 
 // A block of this many leaves each thread more registers, for kernels that do more beside holding a piece.
 constexpr int kRoomyWarps = 24;

@@ -5,7 +5,7 @@
 
 namespace ll_ep::internode_ll {
 
-extern "C" __global__ void __launch_bounds__(kMaxRanks, 1)
+extern "C" __global__ void __launch_bounds__(kPutWarps* kWarpSize, 1)
     ll_ep_network_wait_kernel(const __grid_constant__ WaitKernel params) {
   wait_and_forward<NvshmemLink>(params);
 }

@@ -169,7 +169,8 @@ struct CompactRecv {
   bool is_expanded, zeroes_padding;
   uint32_t scale_row_stride, scale_word_stride;
   int marking_warps;  // For each source's picks.
-  Divisor alignment, ranks, token_rows, parts, flagged_parts;
+  int pick_bits;      // That a pick's number needs.
+  Divisor alignment, ranks, token_rows;
   RowSplit split, flagged_split;
   CellLayout cells;
   Counters<int> cumulative_counts;
@@ -250,6 +251,7 @@ struct PutCombine {
   ExpertRows x;
   char* remote_rows;
   Divisor row_size;
+  int parts;
 };
 
 }  // namespace ll_ep::internode_ll

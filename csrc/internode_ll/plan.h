@@ -320,9 +320,10 @@ class Plan {
     const bool has_bundles = bundles_.has_bundles(tokens);
     const int most_lines = shape_.rows_offset + tokens * shape_.row_size;
     // A bundle's parcel is an item of its own, and each of its other blocks has a whole node's share to pack.
-    const int parts = has_bundles
-                          ? 1 + std::clamp(network.parts / 4, 1, 4)
-                          : std::min(network.parts, ceil_div(most_lines, network.least_part(kDispatch)));
+    const int most_parts = has_bundles
+                               ? std::clamp(network.parts / 4, 1, 4)
+                               : std::min(network.parts, ceil_div(most_lines, network.least_part(kDispatch)));
+    const int parts = has_bundles + endpoint_.parts_for_sms(most_parts, endpoint_.launcher.max_sms);
     const NetworkKernels& kernels = endpoint_.network_kernels;
     const Launcher launcher = endpoint_.on(stream);
     launcher.launch(has_bundles ? kernels.put_bundles : kernels.put_dispatch, put_grid(launcher, parts),
@@ -332,9 +333,11 @@ class Plan {
 
   void put_combine(const Launcher& launcher, const CombineSend& send, bool waits) const {
     if (!endpoint_.network.remote_peers) return;
-    launcher.launch(endpoint_.network_kernels.put_combine, put_grid(launcher, endpoint_.network.parts),
-                    PutCombine{endpoint_.wait_of(Phase::kCombineSend, send.handle, send.epoch, {}), waits,
-                               shape_, send.handle, send.x, send.remote_rows, Divisor(shape_.row_size)});
+    const int parts = endpoint_.parts_for_sms(endpoint_.network.parts, launcher.max_sms);
+    launcher.launch(
+        endpoint_.network_kernels.put_combine, put_grid(launcher, parts),
+        PutCombine{endpoint_.wait_of(Phase::kCombineSend, send.handle, send.epoch, {}), waits, shape_,
+                   send.handle, send.x, send.remote_rows, Divisor(shape_.row_size), parts});
   }
 
   Grid put_grid(const Launcher& launcher, int parts) const {

@@ -177,8 +177,8 @@ __device__ __forceinline__ void put_combine(const PutCombine& params) {
       params.waits ? number_of_send(window.state().send_counters[kCombine]) : *params.wait.epoch;
   if (params.waits && blockIdx.x == 0) PeerWaiter<Link>(params.wait).run();
 #pragma unroll 1
-  for (int item = blockIdx.x; item < network.remote_peers * network.parts; item += gridDim.x) {
-    MessagePart<Link, kCombine> message(window, network, epoch, item, network.parts);
+  for (int item = blockIdx.x; item < network.remote_peers * params.parts; item += gridDim.x) {
+    MessagePart<Link, kCombine> message(window, network, epoch, item, params.parts);
     const ReturningRows rows(params, epoch, message.peer);
     if (!message.take_share(rows.size)) continue;
     if (params.waits ? message.wait_for_credit() : !is_masked(window, kCombine, message.peer))

@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(kMaxRanks, 1) wait_kernel(const __grid_constan
 }
 
 void launch_wait_kernel(const Launcher& launcher, const WaitKernel& params) {
-  launcher.launch(wait_kernel, wait_kernel_grid(), params);
+  launcher.launch(wait_kernel, Grid::of(1, kWaitWarps), params);
 }
 
 void preload_wait_kernel() { preload(wait_kernel); }

@@ -29,6 +29,7 @@ LONG_PROMPT, NEW_TOKENS, START_TIMEOUT_S = 2048, 32, 900
 # So that many servers fit on one GPU, and need few of SGLang's kernel packages.
 COMMON = (
     "--attention-backend triton --sampling-backend pytorch --max-total-tokens 20000 "
+    "--cuda-graph-max-bs-prefill 16 "
     "--max-running-requests 16 --cuda-graph-max-bs-decode 8 --disable-radix-cache --disable-custom-all-reduce"
 )
 ENVIRONMENT = {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}

@@ -28,6 +28,7 @@ template <typename T>
 T* pinned(T* address) {
   return address;
 }
+inline bool all_at_barrier(bool vote) { return __syncthreads_and(vote); }
 inline int opaque(int value) { return value; }
 
 // A kernel starts only once the one before it has ended.
