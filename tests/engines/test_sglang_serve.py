@@ -3,9 +3,6 @@
 import contextlib
 import functools
 import json
-import os
-import subprocess
-import sys
 import time
 from itertools import cycle, islice
 
@@ -17,7 +14,7 @@ pytest.importorskip("sglang")
 from ll_ep.comm.rendezvous import LOOPBACK
 from ll_ep.tools.compare.client import CANDIDATES, Answer, Endpoint
 from ll_ep.tools.compare.loads import PROMPTS, Prompts, run_loads
-from ll_ep.tools.compare.servers import ON_LOOPBACK, Process, free_port
+from ll_ep.tools.compare.servers import Process, free_port
 from ll_ep.tools.world import sharing_a_gpu
 
 from ..harness.metrics import samples_of
@@ -39,17 +36,7 @@ SETUPS = {"plain": "", "two-batch-overlap": "--enable-two-batch-overlap"}
 
 
 class Server(Process):
-    def __init__(self, model, flags, environment, log):
-        self.log, self.port = log, free_port()
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, *flags.split()]
-        with log.open("w") as output:
-            self._process = subprocess.Popen(
-                [*command, *COMMON.split(), "--host", LOOPBACK, "--port", str(self.port)],
-                env={**ON_LOOPBACK, **os.environ, **ENVIRONMENT, **environment},
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+    engine, command = "SGLang", ("sglang.launch_server", "--model-path")
 
 
 class Rank(Endpoint):
@@ -82,7 +69,12 @@ def servers(models, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         def start(name, flags="", rank=0):
-            server = Server(models / "bf16", flags, sharing_a_gpu(rank), logs / f"{name}-{rank}.log")
+            server = Server(
+                str(models / "bf16"),
+                f"{COMMON} {flags}".split(),
+                ENVIRONMENT | sharing_a_gpu(rank),
+                logs / f"{name}-{rank}.log",
+            )
             stack.callback(server.stop)
             return server
 

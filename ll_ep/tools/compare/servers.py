@@ -48,12 +48,15 @@ def free_port() -> int:
 
 
 class Process:
+    engine = "vLLM"
+    command: tuple[str, ...] = ("vllm.entrypoints.cli.main", "serve")
+
     def __init__(self, model: str, flags: Sequence[str], environment: dict[str, str], log: Path) -> None:
         self.log, self.port = log, free_port()
         address = ["--host", LOOPBACK, "--port", str(self.port)]
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *address],
+                [sys.executable, "-m", *self.command, model, *flags, *address],
                 env={**ON_LOOPBACK, **os.environ, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -66,7 +69,8 @@ class Process:
 
     def is_up(self) -> bool:
         if (status := self._process.poll()) is not None:
-            raise ServerError(f"vLLM ended with status {status}. Its log ends:\n{self.printed()[-LOG_TAIL:]}")
+            tail = self.printed()[-LOG_TAIL:]
+            raise ServerError(f"{self.engine} ended with status {status}. Its log ends:\n{tail}")
         return Endpoint(self.port).is_healthy()
 
     def send(self, number: signal.Signals) -> None:
