@@ -7,7 +7,7 @@ namespace ll_ep::internode_ll {
 
 // Lists of a bit for each entry, in shared memory. The first has the entries that chose this rank, and the
 // others those that chose each local expert. The block marks them, and after one barrier a warp finds a place
-// by counting the bits below it. A scan would save that counting, but costs a small call over 1 us.
+// by counting the bits below it. A scan would save that counting, but its barriers slow a small call.
 class CompactIndex {
  public:
   LL_EP_PORTABLE static int words_for(const CompactRecv& params) {
