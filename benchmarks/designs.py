@@ -9,12 +9,11 @@ time is the median from its first kernel's start to its last one's end. Results 
 from __future__ import annotations
 
 import argparse
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, product
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -26,7 +25,7 @@ from ll_ep.tools.bench.contenders import Contender, open_contender
 from ll_ep.tools.bench.job import ERROR_LIMIT, Batch, Job
 from ll_ep.tools.table import format_table
 
-from .profiles import MARKER, kernels_of
+from .profiles import kernels_of, marked_medians_us
 from .ranks import on_local_ranks
 from .workload import graph_trip_us, job_for
 
@@ -83,16 +82,7 @@ class Turns:
             for _ in range(REPEATS):
                 self._round_trip(between_markers)
             torch.cuda.synchronize()
-        markers, spans = 0, []
-        for is_marker, run in groupby(kernels_of(trace), lambda kernel: MARKER in kernel.name):
-            kernels = list(run)
-            markers += is_marker * len(kernels)
-            if markers % 2 and not is_marker:
-                spans.append(max(kernel.end for kernel in kernels) - kernels[0].start)
-        phases = len(self._own_phases())
-        if len(spans) != phases * REPEATS:
-            raise RuntimeError(f"the trace holds {len(spans)} phases, not {phases * REPEATS}")
-        return [statistics.median(spans[index::phases]) for index in range(phases)]
+        return marked_medians_us(kernels_of(trace), len(self._own_phases()), REPEATS)
 
     def graph_us(self) -> float:
         return graph_trip_us(*self._own_phases())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import statistics
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -37,3 +39,16 @@ def kernels_of(trace: profile) -> list[Kernel]:
 
 def short_name(kernel: Kernel) -> str:
     return re.split("[<(]", kernel.name)[0].rsplit("::")[-1].removeprefix("ll_ep_")
+
+
+def marked_medians_us(kernels: list[Kernel], phases: int, repeats: int) -> list[float]:
+    """A phase stands between two markers, and lasts from its first kernel's start to its last one's end."""
+    markers, spans = 0, []
+    for is_marker, run in groupby(kernels, lambda kernel: MARKER in kernel.name):
+        alike = list(run)
+        markers += is_marker * len(alike)
+        if markers % 2 and not is_marker:
+            spans.append(max(kernel.end for kernel in alike) - alike[0].start)
+    if len(spans) != phases * repeats:
+        raise RuntimeError(f"the trace holds {len(spans)} phases, not {phases * repeats}")
+    return [statistics.median(spans[index::phases]) for index in range(phases)]

@@ -10,10 +10,8 @@ combine in torch's profiler, each from its first kernel's start to its last one'
 from __future__ import annotations
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,7 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 from ll_ep.tools.bench.job import ERROR_LIMIT, Batch
 from ll_ep.tools.table import format_table
 
-from ..profiles import MARKER, kernels_of
+from ..profiles import kernels_of, marked_medians_us
 from ..workload import TOKENS, graph_trip_us, job_for
 from .contenders import Contender, Fences, LlEp, Sentinels
 
@@ -69,12 +67,7 @@ class RoundTrip:
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             for _ in range(REPEATS):
                 self.run_in_turns()
-        runs = [list(run) for _, run in groupby(kernels_of(trace), lambda each: MARKER in each.name)]
-        # The other ranks' work, a marker, rank 0's call, and a marker.
-        calls = [max(each.end for each in run) - run[0].start for run in runs[2::4]]
-        if len(calls) != 2 * REPEATS:
-            raise RuntimeError(f"the trace holds {len(calls)} calls of rank 0, not {2 * REPEATS}")
-        return float(statistics.median(calls[::2]) + statistics.median(calls[1::2]))
+        return sum(marked_medians_us(kernels_of(trace), phases=2, repeats=REPEATS))
 
     def us_in_a_graph(self) -> float:
         contender = self.contender

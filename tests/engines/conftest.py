@@ -15,11 +15,21 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
+def trained(tmp_path_factory):
+    """Gives the folder that a variable names, or else a new one that `make` fills."""
+
+    def folder_of(variable, make):
+        if given := os.environ.get(variable):
+            return Path(given)
+        make(folder := tmp_path_factory.mktemp("checkpoints"))
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def models(trained):
     """Set LL_EP_TEST_MODELS to a folder that `vllm_models` has filled, and the model is not trained again."""
     from .vllm_models import make_models
 
-    if given := os.environ.get("LL_EP_TEST_MODELS"):
-        return Path(given)
-    make_models(folder := tmp_path_factory.mktemp("models"))
-    return folder
+    return trained("LL_EP_TEST_MODELS", make_models)

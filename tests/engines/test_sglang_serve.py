@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import time
-from itertools import cycle, islice
 
 import pytest
 import transformers
@@ -103,8 +102,8 @@ def wait_until(holds, *servers):
 @functools.cache
 def answers_of(model, *ranks):
     short = transformers.AutoTokenizer.from_pretrained(model)(list(PROMPTS))["input_ids"]
-    long = list(islice(cycle(token for prompt in short for token in prompt), LONG_PROMPT))
-    return [answer for load in run_loads(ranks, Prompts(short, long, NEW_TOKENS)).values() for answer in load]
+    prompts = Prompts.repeating(short, LONG_PROMPT, NEW_TOKENS)
+    return [answer for load in run_loads(ranks, prompts).values() for answer in load]
 
 
 @pytest.mark.parametrize("setup", SETUPS)

@@ -96,11 +96,8 @@ def flags_of(case, folder):
 
 
 @pytest.fixture(scope="module")
-def families(tmp_path_factory):
-    if given := os.environ.get("LL_EP_TEST_FAMILIES"):
-        return Path(given)
-    make_families(folder := tmp_path_factory.mktemp("families"))
-    return folder
+def families(trained):
+    return trained("LL_EP_TEST_FAMILIES", make_families)
 
 
 @pytest.fixture(scope="module")

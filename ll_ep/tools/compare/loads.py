@@ -35,9 +35,12 @@ class Prompts(NamedTuple):
         answers = [server.ask("/tokenize", {"prompt": text}) for text in texts]
         short = [answer["tokens"] for answer in answers]
         length = max(min(long_tokens, answers[0]["max_model_len"] - new_tokens), 1)
-        return Prompts(
-            short, list(islice(cycle(token for prompt in short for token in prompt), length)), new_tokens
-        )
+        return Prompts.repeating(short, length, new_tokens)
+
+    @staticmethod
+    def repeating(short: list[list[int]], long_tokens: int, new_tokens: int) -> Prompts:
+        long = islice(cycle(token for prompt in short for token in prompt), long_tokens)
+        return Prompts(short, list(long), new_tokens)
 
 
 def run_loads(ranks: Sequence[Endpoint], prompts: Prompts) -> dict[str, list[Answer]]:
