@@ -21,6 +21,12 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+// For what Python's C API returns.
+inline py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 template <typename T = int>
 T field(const py::handle& object, const char* name) {
   if constexpr (std::is_enum_v<T>) {

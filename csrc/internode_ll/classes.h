@@ -6,20 +6,6 @@
 
 namespace ll_ep::internode_ll {
 
-// As a method of pybind11's, it would take a good part of a launch's time to get here.
-inline PyObject* call_hook(PyObject* hook, PyObject* arguments, PyObject* options) {
-  if (PyTuple_GET_SIZE(arguments) || (options && PyDict_GET_SIZE(options)))
-    return PyErr_Format(PyExc_TypeError, "a hook takes no arguments");
-  try {
-    py::handle(hook).cast<UsualHook&>()();
-    Py_RETURN_NONE;
-  } catch (py::error_already_set& error) {
-    return error.restore(), nullptr;
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-  }
-}
-
 inline void bind_classes(py::module_& module) {
   module.attr("HANDLE_HEAD_BYTES") = HandleLayout::kHeadBytes;
   py::class_<Endpoint>(module, "Endpoint", py::module_local())
@@ -45,34 +31,33 @@ inline void bind_classes(py::module_& module) {
       .def("dispatch_tokens", &Plan::dispatch_tokens, WithoutGil())
       .def("dispatch_compact", &Plan::dispatch_compact, WithoutGil())
       .def("combine", &Plan::combine, WithoutGil());
-  py::class_<Routing>(module, "Routing", py::module_local())
-      .def(py::init<py::object, py::object, Address, int, bool>())
-      .def_property_readonly("memory", &Routing::memory)
-      .def_readonly("stream", &Routing::stream)
-      .def_readonly("tokens", &Routing::tokens)
-      .def_readonly("has_flags", &Routing::has_flags)
-      .def_readwrite("has_combined", &Routing::has_combined)
-      .def_readwrite("is_received", &Routing::is_received)
-      .def("sources", &Routing::sources)
-      .def("ranges", &Routing::ranges);
+  LightType<Routing>(module, "ll_ep.native._kernels.Routing")
+      .property("memory", &Routing::memory)
+      .property("stream", &Routing::stream)
+      .property("tokens", &Routing::tokens)
+      .property("has_flags", &Routing::has_flags)
+      .flag("has_combined", &Routing::has_combined)
+      .flag("is_received", &Routing::is_received)
+      .method<&Routing::sources>("sources")
+      .method<&Routing::ranges>("ranges");
+  module.def("new_routing", LightType<Routing>::make<py::object, py::object, Address, int, bool>);
   py::class_<UsualContext, std::shared_ptr<UsualContext>>(module, "UsualContext", py::module_local())
       .def(py::init<py::object, py::object, std::vector<Address>, py::object, py::object, py::object>())
       .def_readwrite("stream", &UsualContext::stream)
       .def_readwrite("is_retired", &UsualContext::is_retired);
-  py::class_<UsualHook>(
-      module, "UsualHook", py::module_local(),
-      py::custom_type_setup([](PyHeapTypeObject* type) { type->ht_type.tp_call = call_hook; }))
-      .def_property_readonly("is_pending", &UsualHook::is_pending)
-      .def_property_readonly("capture", [](const UsualHook&) { return 0; })
-      .def_property_readonly("slot", &UsualHook::slot)
-      .def("receive", &UsualHook::receive)
-      .def("abandon", &UsualHook::abandon);
-  py::class_<UsualDispatch>(module, "UsualDispatch", py::module_local())
-      .def(py::init<py::object, py::tuple>())
-      .def("send", &UsualDispatch::send);
-  py::class_<UsualCombine>(module, "UsualCombine", py::module_local())
-      .def(py::init<py::object, py::tuple>())
-      .def("send", &UsualCombine::send);
+  LightType<UsualHook>(module, "ll_ep.native._kernels.UsualHook")
+      .property("is_pending", &UsualHook::is_pending)
+      .property("capture", [](const UsualHook&) { return 0; })
+      .property("slot", &UsualHook::slot)
+      .method<&UsualHook::operator()>("__call__")
+      .method<&UsualHook::receive>("receive")
+      .method<&UsualHook::abandon>("abandon");
+  LightType<UsualDispatch>(module, "ll_ep.native._kernels.UsualDispatch")
+      .method<&UsualDispatch::send, 6>("send");
+  module.def("new_usual_dispatch", LightType<UsualDispatch>::make<py::object, py::tuple>);
+  LightType<UsualCombine>(module, "ll_ep.native._kernels.UsualCombine")
+      .method<&UsualCombine::send, 8>("send");
+  module.def("new_usual_combine", LightType<UsualCombine>::make<py::object, py::tuple>);
 }
 
 }  // namespace ll_ep::internode_ll

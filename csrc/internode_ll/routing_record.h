@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "common/binding.h"
+#include "common/light_type.h"
 
 namespace ll_ep::internode_ll {
 
@@ -17,7 +17,7 @@ class Routing {
  public:
   // `views` makes DeepEP's two tensors of the memory.
   Routing(py::object views, py::object memory, Address stream, int tokens, bool has_flags,
-          std::shared_ptr<SpareMemory> spare = nullptr)
+          std::shared_ptr<SpareMemory> spare = nullptr) noexcept
       : stream(stream),
         tokens(tokens),
         has_flags(has_flags),

@@ -36,9 +36,9 @@ class UsualCall {
       if (!is_deferred) call.receive(stream);
       return call;
     }();
-    const py::object hook =
-        is_deferred ? py::cast(std::make_unique<UsualHook>(origin_, engine, sent, tensors, routing, receipt))
-                    : py::none();
+    const py::object hook = is_deferred
+                                ? LightType<UsualHook>::make(origin_, engine, sent, tensors, routing, receipt)
+                                : py::none();
     queue_.add(hook);
     return hook;
   }
@@ -71,8 +71,9 @@ class UsualDispatch : UsualCall {
 
   // Returns the number of tokens, the Routing, the hook, and a tensor for each layout.
   py::object send(py::handle engine, py::handle values, py::handle scales, py::handle ids, py::handle weights,
-                  bool is_deferred) const {
+                  py::handle wants_hook) const {
     const UsualContext& context = *context_;
+    const bool is_deferred = wants_hook.cast<bool>();
     int64_t tokens = Argument::kAnyRows;
     Address values_at, scales_at, ids_at, weights_at;
     if (!values_.accepts(context, values, tokens, values_at) || tokens > cap_ ||
@@ -92,8 +93,9 @@ class UsualDispatch : UsualCall {
     py::object memory = has_spare ? std::move(spare_->tensor) : context.allocate(handle_layout_);
     const Address handle = context.reader.address_of(memory);
     const bool has_flags = plan_.has_flags(tokens, is_deferred), wide_ids = ids_.has_wide_values();
-    auto* const record = new Routing(views_, std::move(memory), context.stream, tokens, has_flags, spare_);
-    const py::object routing = py::cast(std::unique_ptr<Routing>(record));
+    const py::object routing =
+        LightType<Routing>::make(views_, std::move(memory), context.stream, tokens, has_flags, spare_);
+    Routing* const record = &LightType<Routing>::of(routing);
     record->is_received = !is_deferred;
 
     const auto send = [&](Address stream) {
@@ -134,9 +136,10 @@ class UsualCombine : UsualCall {
 
   // Returns the sums, which are `out` unless that is None, and the hook. `receipt` is the handle's.
   py::object send(py::handle engine, py::handle routing, py::handle receipt, py::handle rows, py::handle ids,
-                  py::handle weights, py::handle out, bool is_deferred) const {
+                  py::handle weights, py::handle out, py::handle wants_hook) const {
     const UsualContext& context = *context_;
-    Routing& record = routing.cast<Routing&>();
+    const bool is_deferred = wants_hook.cast<bool>();
+    Routing& record = LightType<Routing>::of(routing);
     const bool is_received =
         receipt.is(routing) ? record.is_received : receipt.is_none() || field<bool>(receipt, "is_received");
     int64_t first_size = rows_.size(0), tokens = record.tokens;

@@ -55,10 +55,7 @@ class UsualContext {
 
   // None for no layout.
   py::object allocate(py::handle layout) const {
-    if (layout.is_none()) return py::none();
-    PyObject* const tensor = PyObject_Call(empty_.ptr(), layout.ptr(), nullptr);
-    if (!tensor) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(tensor);
+    return layout.is_none() ? py::none() : owned(PyObject_Call(empty_.ptr(), layout.ptr(), nullptr));
   }
 
   TensorReader reader;

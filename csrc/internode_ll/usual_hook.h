@@ -21,7 +21,7 @@ class UsualHook {
 
   // `receipt` is null for a combine, and otherwise what `routing` holds.
   UsualHook(std::shared_ptr<Origin> origin, py::handle engine, const SentCall& sent, py::tuple tensors,
-            py::handle routing, Routing* receipt)
+            py::handle routing, Routing* receipt) noexcept
       : origin_(std::move(origin)),
         engine_(py::reinterpret_borrow<py::object>(engine)),
         routing_(py::reinterpret_borrow<py::object>(routing)),
@@ -57,7 +57,7 @@ class UsualHook {
     if (adopted_) return adopted_;
     if (sent_) {
       // A combine's receive may now run on another stream, which must keep the handle's memory.
-      const py::object memory = routing_.cast<Routing&>().memory();
+      const py::object memory = LightType<Routing>::of(routing_).memory();
       adopted_ = origin_->adopt(*sent_, stream_, tensors_, memory, receipt_ ? routing_ : py::none());
     } else {
       adopted_ = origin_->adopt(py::none(), stream_, py::tuple(), py::none(), py::none());
@@ -88,13 +88,16 @@ class UsualQueue {
   }
 
   // None for a call with no hook.
-  void add(const py::object& hook) const { append_(hook.is_none() ? hook : py::weakref(hook, py::handle())); }
+  void add(const py::object& hook) const {
+    const py::object entry = hook.is_none() ? hook : py::weakref(hook, py::handle());
+    owned(PyObject_CallOneArg(append_.ptr(), entry.ptr()));
+  }
 
  private:
   bool is_pending(int place) const {
     const py::object reference = eager_[place];
     if (reference.is_none()) return false;
-    const py::object call = reference();
+    const py::object call = owned(PyObject_CallNoArgs(reference.ptr()));
     return !call.is_none() && call.attr(is_pending_).ptr() == Py_True;
   }
 

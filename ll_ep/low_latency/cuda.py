@@ -375,7 +375,7 @@ class CudaBackend(Backend):
     ) -> tuple[_kernels.Plan, _kernels.Routing]:
         kernels, views = self.kernels_for(plan)
         memory = self.empty((views.layout.nbytes,), (1,), torch.uint8)
-        routing = _kernels.Routing(
+        routing = _kernels.new_routing(
             views, memory, self.streams.enter(), tokens, kernels.has_flags(tokens, deferred)
         )
         if self._capture:

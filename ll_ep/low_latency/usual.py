@@ -103,7 +103,7 @@ class UsualCalls:
             tuple(each and tuple(each) for each in layouts),
         )
         self._known[options] = Known(
-            _kernels.UsualDispatch(fields, _plain(checked)).send, plan, _types(checked)
+            _kernels.new_usual_dispatch(fields, _plain(checked)).send, plan, _types(checked)
         )
 
     def learn_combine(
@@ -122,7 +122,7 @@ class UsualCalls:
         adopt = partial(_adopt, self._backend.streams, (0,), None)
         fields = CombineFields(context, kernels, self._combines, adopt, counter_place(waited))
         self._known[options] = Known(
-            _kernels.UsualCombine(fields, _plain(checked)).send, plan, _types(checked)
+            _kernels.new_usual_combine(fields, _plain(checked)).send, plan, _types(checked)
         )
 
     def _context_if_new(

@@ -135,11 +135,10 @@ class Routing:
     has_flags: bool
     has_combined: bool
     is_received: bool
-    def __init__(
-        self, views: object, memory: Tensor, stream: int, tokens: int, has_flags: bool, /
-    ) -> None: ...
     def sources(self) -> Tensor: ...
     def ranges(self) -> Tensor: ...
+
+def new_routing(views: object, memory: Tensor, stream: int, tokens: int, has_flags: bool, /) -> Routing: ...
 
 class UsualContext:
     stream: int
@@ -159,7 +158,6 @@ class UsualHook:
     def __call__(self) -> None: ...
 
 class UsualDispatch:
-    def __init__(self, fields: object, checked: tuple[Tensor | None, ...], /) -> None: ...
     def send(
         self,
         engine: object,
@@ -172,7 +170,6 @@ class UsualDispatch:
     ) -> tuple[int, Routing, UsualHook | None, tuple[Tensor | None, ...]] | None: ...
 
 class UsualCombine:
-    def __init__(self, fields: object, checked: tuple[Tensor | None, ...], /) -> None: ...
     def send(
         self,
         engine: object,
@@ -185,3 +182,6 @@ class UsualCombine:
         is_deferred: bool,
         /,
     ) -> tuple[Tensor, UsualHook | None] | None: ...
+
+def new_usual_dispatch(fields: object, checked: tuple[Tensor | None, ...], /) -> UsualDispatch: ...
+def new_usual_combine(fields: object, checked: tuple[Tensor | None, ...], /) -> UsualCombine: ...
