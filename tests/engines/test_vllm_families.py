@@ -38,6 +38,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 
 FLAG, STARTED_TOGETHER = ["--ep-backend", "ll_ep"], 4
 REARRANGING = '{"num_redundant_experts":2,"window_size":8,"step_interval":16,"use_async":false}'
+# MLA's prefill has no Triton kernel, and symmetric memory needs a GPU for each rank.
+OWN_ENVIRONMENT = {"VLLM_MLA_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 
 
 class Case(NamedTuple):
@@ -48,14 +50,14 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "deepseek-v2": Case("deepseek-v2", ("--attention-backend", "TRITON_MLA")),
+    "deepseek-v2": Case("deepseek-v2"),
     "glm-4.5-mtp": Case("glm-4.5", ("--speculative-config", '{"method":"mtp","num_speculative_tokens":1}')),
     "gpt-oss": Case("gpt-oss"),
     "llama-4": Case("llama-4"),
     "mixtral-fp16": Case("mixtral", ("--dtype", "float16")),
     "per-tensor-fp8": Case("per-tensor-fp8"),
     "int8": Case("int8"),
-    "tp": Case("qwen3", own_flags=("-tp", "2"), workers=2),
+    "tp": Case("qwen3", own_flags=("-tp", "2", "--disable-custom-all-reduce"), workers=2),
     "pp": Case("qwen3", own_flags=("-pp", "2"), workers=2),
     "lora": Case("qwen3", ("--enable-lora", "--lora-modules", "adapted=FOLDER/adapter"), workers=1),
     "eplb": Case("qwen3", own_flags=("--enable-eplb", "--eplb-config", REARRANGING)),
@@ -117,7 +119,11 @@ def start(families, tmp_path_factory):
 
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        for name, value in {**ENVIRONMENT, "LL_EP_TEST_STOP_FILE": str(logs / "stop")}.items():
+        for name, value in {
+            **ENVIRONMENT,
+            **OWN_ENVIRONMENT,
+            "LL_EP_TEST_STOP_FILE": str(logs / "stop"),
+        }.items():
             patch.setenv(name, value)
         patch.setenv("PYTHONPATH", str(commands.ROOT), prepend=os.pathsep)
         yield start
