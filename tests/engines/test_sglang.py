@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from unittest import mock
 
@@ -437,16 +438,20 @@ def test_prefill_takes_normal_mode(launch, tmp_path, options, decode):
     assert formats == [["DEEPEP_NORMAL", decode] * 2] * RANKS
 
 
-def nvfp4_round_trip(rank):
+def from_nvfp4(packed, tiled_scales):
+    """`packed` is [experts, rows, hidden / 2]."""
     from ..low_latency.test_quantised_dispatch import E2M1
 
+    codes = torch.stack([packed % 16, packed // 16], -1).flatten(2).long()
+    scales = tiled_scales.float().permute(5, 2, 1, 0, 4, 3).flatten(4).flatten(1, 3)
+    return E2M1[codes % 8].float() * (1 - codes // 8 * 2) * scales.repeat_interleave(16, -1)
+
+
+def nvfp4_round_trip(rank):
     global_scale, dispatcher, layer = torch.tensor(300.0), new_dispatcher(), Layer(rank, 9 + rank)
     dispatcher.set_quant_config({"input_global_scale": global_scale})
     received = dispatcher.dispatch(**layer.inputs)
-    packed = received.hidden_states.permute(2, 0, 1).long()
-    codes = torch.stack([packed % 16, packed // 16], -1).flatten(2)
-    scales = received.hidden_states_scale.float().permute(5, 2, 1, 0, 4, 3).flatten(4).flatten(1, 3)
-    rows = E2M1[codes % 8].float() * (1 - codes // 8 * 2) * scales.repeat_interleave(16, -1) / global_scale
+    rows = from_nvfp4(received.hidden_states.permute(2, 0, 1), received.hidden_states_scale) / global_scale
     outputs = layer.run_experts(received._replace(hidden_states=rows, hidden_states_scale=None))
     layer.check(dispatcher.combine(combine_input=outputs), tolerance=0.3)
     return received.hidden_states.dtype
@@ -454,6 +459,38 @@ def nvfp4_round_trip(rank):
 
 def test_nvfp4_round_trips_a_layer(launch, tmp_path):
     assert launch(on_schedulers, FLAG, nvfp4_round_trip, tmp_path, "fork") == [torch.uint8] * RANKS
+
+
+def quantise_per_token(rows):
+    """In place of FlashInfer's kernel, which needs Blackwell."""
+    from ..low_latency.test_quantised_dispatch import E2M1
+
+    token_scales = rows.float().abs().amax(1) / (448 * 6)
+    blocks = (rows / token_scales[:, None]).nan_to_num().unflatten(1, (-1, 16))
+    scales = (blocks.abs().amax(2) / 6).to(torch.float8_e4m3fn)
+    scaled = (blocks / scales.float()[..., None]).flatten(1)
+    codes = torch.bucketize(scaled.abs(), ((E2M1[1:] + E2M1[:-1]) / 2).float()) + 8 * (scaled < 0)
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), scales.view(torch.uint8), token_scales
+
+
+def per_token_nvfp4_round_trip(rank):
+    from sglang.srt.layers.moe.token_dispatcher import deepep
+
+    deepep._quantize_per_token_nvfp4 = quantise_per_token  # This process ends soon.
+    dispatcher, layer = new_dispatcher(), Layer(rank, 100 + rank)
+    for _ in range(2):  # As when weights are loaded again.
+        dispatcher.set_quant_config({"dispatcher_output_dtype": "nvfp4", "nvfp4_per_token_activation": True})
+    received = dispatcher.dispatch(**layer.inputs)
+    scales = received.hidden_states_scale
+    rows = from_nvfp4(received.hidden_states, scales) * received.per_token_scale[..., None]
+    outputs = layer.run_experts(received._replace(hidden_states=rows, hidden_states_scale=None))
+    layer.check(dispatcher.combine(combine_input=outputs), tolerance=0.3)
+    return scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+
+
+@pytest.mark.skipif(version("sglang").startswith("0."), reason="no earlier SGLang has that format")
+def test_nvfp4_with_a_scale_per_token_is_quantised_on_arrival(launch, tmp_path):
+    assert launch(on_schedulers, FLAG, per_token_nvfp4_round_trip, tmp_path, "fork") == [True] * RANKS
 
 
 def combine_beside_the_gemm(rank):
@@ -483,9 +520,7 @@ def test_single_batch_overlap_waits_for_the_gemm(launch, tmp_path):
 
 
 def load_nvfp4(rank):
-    new_dispatcher().set_quant_config(
-        {"input_global_scale": torch.ones(1), "nvfp4_per_token_activation": True}
-    )
+    new_dispatcher().set_quant_config({"input_global_scale": torch.ones(1)})
 
 
 def load_fp16(rank):
@@ -495,7 +530,6 @@ def load_fp16(rank):
 @pytest.mark.parametrize(
     ("options", "body", "message"),
     [
-        ("", load_nvfp4, "dispatches nvfp4 with a scale per token"),
         ("--deepep-dispatcher-output-dtype bf16", load_nvfp4, "take nvfp4, not bf16"),
         ("", load_fp16, "--dtype bfloat16"),
     ],

@@ -12,6 +12,7 @@ from sglang.srt.layers.moe.token_dispatcher import deepep
 from ll_ep import Buffer
 
 from .buffer import buffers
+from .per_token_nvfp4 import send_as_bf16
 
 
 class Calls:
@@ -60,13 +61,11 @@ class LowLatencyDispatcher(deepep._DeepEPDispatcherImplLowLatency):
 
 
 def check_formats(dispatcher: Any) -> None:
-    """Refuse a layer whose activations ll_ep cannot carry. They are known only as the model loads."""
+    """Adapt or refuse a layer by its activations, which are known only as the model loads."""
     wire_format, quantisation = dispatcher.deepep_output_dtype.value, dispatcher.quant_config or {}
     if wire_format == "nvfp4" and quantisation.get("nvfp4_per_token_activation"):
-        raise ValueError(
-            "--ep-backend ll_ep dispatches nvfp4 with one global scale, but this model dispatches nvfp4 with "
-            "a scale per token: serve another checkpoint, or leave out --ep-backend"
-        )
+        # SGLang's normal mode does not quantise for these experts.
+        send_as_bf16(dispatcher, quantises_on_arrival=isinstance(dispatcher, LowLatencyDispatcher))
     if wire_format != "nvfp4" and quantisation.get("input_global_scale") is not None:
         raise ValueError(
             f"this model's experts take nvfp4, not {wire_format}: "
