@@ -12,8 +12,8 @@
 
 namespace ll_ep {
 
-// An object holds its T in place, and is called with no conversions. pybind11 would allocate each T apart and
-// enter it in a table, and gather each call's arguments in vectors, which takes as long as a launch does.
+// An object holds its T in place, and its methods convert no arguments. That saves host time over pybind11,
+// which allocates each T apart, enters it in a table, and gathers each call's arguments in vectors.
 template <typename T>
 class LightType {
  public:
