@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ll_ep import Buffer
 from ll_ep.low_latency.pending import PendingCall
@@ -90,6 +91,34 @@ def calls_of(name):
     return mock.patch.object(Buffer, name, autospec=True, side_effect=getattr(Buffer, name))
 
 
+class SleepPool(TorchDispatchMode):
+    """Like the pool in which vLLM loads a model, it holds what the entering thread allocates."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.tensors.append(result)
+        return result
+
+    def wake_from_level_2(self, reloaded):
+        """All but the model's own tensors come back with other bytes."""
+        kept = {tensor.untyped_storage().data_ptr() for tensor in reloaded}
+        for storage in (tensor.untyped_storage() for tensor in self.tensors):
+            if storage.data_ptr() not in kept:
+                storage.fill_(0x55)
+
+
+def layer_after_sleep(config, rank, batched):
+    with SleepPool() as pool:
+        part = Layer(config, rank, batched)
+    pool.wake_from_level_2(reloaded=(part.w1, part.w2, part.expert_map, part.adapters))
+    return part
+
+
 def run_lora_steps(config, rank, ours):
     from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
 
@@ -109,7 +138,7 @@ def run_lora_steps(config, rank, ours):
 def run_steps(rank, model, port):
     config = configure(model, *FLAG, *SMALL_CAP)
     with joined(config, rank, port):
-        tokens, in_chunks = Layer(config, rank, batched=False), Layer(config, rank, batched=True)
+        tokens, in_chunks = (layer_after_sleep(config, rank, batched) for batched in (False, True))
         with mock.patch.dict(layouts.UNBATCHED, {BatchedExperts: TokenExperts}):
             both = Layer(config, rank, batched=True)
         # Up to the cap, every rank counts as the fullest. Beyond it the experts get no spare row.
@@ -149,14 +178,14 @@ def run_steps(rank, model, port):
         assert not ours._open
 
 
-def test_every_size_of_step_gives_the_right_rows(model):
+def test_every_size_of_step_gives_the_right_rows_also_after_sleep(model):
     torch.multiprocessing.spawn(run_steps, (model, free_port()), 2)
 
 
 def send_to_the_last_expert(rank, model, port):
     config = configure(model, *FLAG, *SMALL_CAP)
     with joined(config, rank, port):
-        part = Layer(config, rank, batched=False)
+        part = layer_after_sleep(config, rank, batched=False)
         for tokens in (3, 100):
             ids = torch.tensor([EXPERTS - 1, *[-1] * (TOPK - 1)]).repeat(tokens, 1)
             time.sleep(0.5 * rank)
@@ -164,7 +193,7 @@ def send_to_the_last_expert(rank, model, port):
         all2all_utils.get_ep_all2all_manager().destroy()
 
 
-def test_the_workers_metrics_are_on_vllms_own_page(model):
+def test_the_workers_metrics_are_on_vllms_own_page_and_outlive_sleep(model):
     from vllm.entrypoints.serve.instrumentator.metrics import attach_router
 
     configure(model, *FLAG)
