@@ -13,6 +13,7 @@ struct NoNetwork {
   LL_EP_PORTABLE explicit NoNetwork(const Region& region) : rank(region.rank) {}
 
   LL_EP_PORTABLE void set(int, uint64_t*, uint64_t) const {}
+  LL_EP_PORTABLE void add(int, uint64_t*, uint64_t) const {}
   LL_EP_PORTABLE bool equals(uint64_t*, uint64_t) const { return false; }
   LL_EP_PORTABLE bool has_reached(uint64_t*, uint64_t) const { return false; }
 };

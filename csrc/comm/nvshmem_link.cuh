@@ -71,6 +71,10 @@ class NvshmemLink {
     nvshmemx_signal_op(as_word(word), value, NVSHMEM_SIGNAL_SET, pes_[peer]);
   }
 
+  __device__ __forceinline__ void add(int peer, uint64_t* word, uint64_t amount) const {
+    nvshmemx_signal_op(as_word(word), amount, NVSHMEM_SIGNAL_ADD, pes_[peer]);
+  }
+
   // When these hold, the bytes that the word stands for may be read. A plain load does not promise that.
   __device__ __forceinline__ bool equals(uint64_t* word, uint64_t value) const {
     return nvshmem_uint64_test(as_word(word), NVSHMEM_CMP_EQ, value);

@@ -12,8 +12,6 @@ constexpr int kStrideBytes = 1 << 16;
 struct PeerOffset {
   int strides;
 
-  LL_EP_PORTABLE static PeerOffset to_ourselves() { return {0}; }
-
   template <typename T>
   LL_EP_PORTABLE T* from(T* ours) const {
     return reinterpret_cast<T*>(reinterpret_cast<char*>(ours) + int64_t{strides} * kStrideBytes);

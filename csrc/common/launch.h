@@ -109,7 +109,7 @@ struct Launcher {
     overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     overlap.value.programmaticStreamSerializationAllowed = 1;
     const CUlaunchConfig config{
-        unsigned(grid.blocks),       1,      1,        unsigned(grid.warps * kWarpSize), 1, 1,
+        unsigned(grid.blocks), unsigned(grid.roles), 1,        unsigned(grid.warps * kWarpSize), 1, 1,
         unsigned(grid.shared_bytes), stream, &overlap, dependent_launch ? 1u : 0u};
     void* arguments[] = {const_cast<Params*>(&params)};
     // The runtime's codes are the driver's.

@@ -2,35 +2,63 @@
 // the sender's own index there, the forwarder, which makes each neighbour's packed message from it.
 #pragma once
 
+#include "common/row_split.h"
 #include "internode_ll/network_protocol.h"
 
 namespace ll_ep::internode_ll {
 
-// A bundle has one for each rank of the node, then the rows, and then what each parcel points to.
-struct alignas(kLineBytes) Parcel {
-  MessageHeader message_header;
-  Lines routing;  // After the routing comes, for each of the message's rows, its place among the bundle's.
-  Lines routing_size, message_size;
-  Divisor row_size;
-  bool is_sent;              // False if the sender has masked that rank.
+struct alignas(kLineBytes) BundleHead {
+  uint32_t rows;
+  Lines row_size;
+  RowSplit split;
   uint32_t forwarded_parts;  // The forwarder counts them here.
 };
 
-using RowPlace = uint16_t;
+// For one rank of the node.
+struct alignas(kLineBytes) Parcel {
+  MessageHeader message_header;
+  Lines routing, routing_size;
+  bool is_sent;  // False if the sender has masked that rank.
+};
 
-// For one remote peer. Each array has a word for a dispatch slot.
+// A row's place in one rank's packed message.
+using RowPlace = uint32_t;
+constexpr RowPlace kNoPlace = ~0u;
+
+// The head, the parcels, the rows, each row's place for each rank, and then each rank's routing.
+struct Bundle {
+  char* start;
+  int node_size;
+
+  LL_EP_PORTABLE BundleHead& head() const { return *advance<BundleHead>(start, 0); }
+  LL_EP_PORTABLE Parcel& parcel(int on_node) const { return *advance<Parcel>(start, 1 + on_node); }
+  LL_EP_PORTABLE Lines rows_offset() const { return 1 + node_size; }
+  LL_EP_PORTABLE RowPlace* places(const BundleHead& head) const {
+    return advance<RowPlace>(start, rows_offset() + head.rows * head.row_size);
+  }
+  LL_EP_PORTABLE Lines routings_offset(const BundleHead& head) const {
+    return rows_offset() + head.rows * head.row_size +
+           ceil_div(head.rows * node_size, kLineBytes / sizeof(RowPlace));
+  }
+};
+
+// For one peer. Each array ends in the slots.
 struct alignas(kLineBytes) ForwardingMailbox {
-  Epoch bundles[kSlots];  // The last that has landed from that peer, if this rank is its forwarder.
+  // A remote peer that has this rank's index writes these two.
+  Epoch bundles[kSlots];  // The last that has landed.
+  Epoch node_credits[kKinds][kSlots];
 
-  // Its forwarder writes these two. The second tells a silent peer from a silent forwarder: it has the last
-  // call for which the forwarder has looked out.
+  // A remote peer's forwarder writes these two. The second tells a silent peer from a silent forwarder: it has
+  // the last call for which the forwarder has looked out.
   Epoch forwarded[kSlots];
   Epoch attended[kSlots];
 
+  // A same-node peer's combine header, once its rows are where they would be summed. See node_sums.cuh.
+  Words<uint64_t> offers[kSlots];
+
   // This rank's blocks count in the rest.
   uint32_t claimed_parts[kSlots];
-  uint32_t packed_items;
-  Lines packed_routing;
+  uint32_t packed_parts;
 };
 
 // Nodes are runs of `node_size` ranks. A remote node's index leaves out that of the rank that asks.
@@ -38,13 +66,15 @@ struct Forwarding {
   ForwardingMailbox* mailboxes;
   int node_size;  // Zero if the buffer sends no bundles.
   int remote_nodes;
-  int parts;  // The blocks that forward to one neighbour.
+  int parts;  // The blocks that forward one bundle.
   Lines bundles, bundle_size, slot_size;
+  bool may_sum;  // The caller lets a combine sum within a node.
 
   LL_EP_PORTABLE int first_of_node(int rank) const { return rank - rank % node_size; }
   LL_EP_PORTABLE int remote_node(int of, int rank) const {
     return of / node_size - (of / node_size > rank / node_size);
   }
+  LL_EP_PORTABLE int remote_index(int peer, int rank) const { return peer - (peer > rank) * node_size; }
   // The rank that forwards for `rank` there, and for which `rank` forwards.
   LL_EP_PORTABLE int partner(int rank, int remote_node) const {
     return (remote_node + (remote_node >= rank / node_size)) * node_size + rank % node_size;

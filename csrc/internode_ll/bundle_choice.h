@@ -34,14 +34,11 @@ class BundleChoice {
   static constexpr int kNvlinkSpeedup = 5;
   static constexpr double kTiny = 1e-9;
 
-  // With any routing. A parcel's routing, and its rows' places, may each end in a line that is only begun.
+  // With any routing. The places, and each rank's routing, may end in a line that is only begun.
   static int64_t fitting_tokens(const Forwarding& forwarding, const Shape& shape) {
-    const int topk = shape.topk.value, parcels = std::min(topk, forwarding.node_size);
-    const int choices = topk * (shape.is_token_major() ? parcels : 1 + shape.is_weighted);
-    const int64_t token_bytes =
-        shape.row_size * kLineBytes + choices * sizeof(Entry) + parcels * sizeof(RowPlace);
-    const int64_t room =
-        int64_t{forwarding.bundle_size} - forwarding.node_size * (1 + shape.entries_offset + 2);
+    const int64_t token_bytes = shape.row_size * kLineBytes + shape.topk.value * shape.entry_bytes() +
+                                forwarding.node_size * sizeof(RowPlace);
+    const int64_t room = int64_t{forwarding.bundle_size} - 2 - forwarding.node_size * (2 + shape.entries_offset);
     return room < 0 ? -1 : room * kLineBytes / token_bytes;
   }
 

@@ -8,6 +8,7 @@ namespace ll_ep::internode_ll {
 
 inline void bind_classes(py::module_& module) {
   module.attr("HANDLE_HEAD_BYTES") = HandleLayout::kHeadBytes;
+  module.attr("MOST_PUT_SHARED_BYTES") = kMaxExperts / 2 * kTallyBytesPerExpert;  // For a peer's experts.
   py::class_<Endpoint>(module, "Endpoint", py::module_local())
       .def(py::init<py::object, uint64_t, py::object, int, int>())
       .def("connect", &Endpoint::connect)
@@ -23,7 +24,6 @@ inline void bind_classes(py::module_& module) {
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<const Endpoint&, py::object, py::object, py::object>())
       .def_property_readonly("handles", &Plan::handles)
-      .def_property_readonly("remote_rows_bytes", &Plan::remote_rows_bytes)
       .def("has_flags", &Plan::has_flags)
       .def("has_bundles", &Plan::has_bundles)
       .def("rows_in_place", &Plan::rows_in_place)

@@ -10,6 +10,14 @@ constexpr int kGroupVectors = kValuesPerScale / kBf16PerVector;
 using VectorPairs = uint32_t[kBf16PerVector / 2];
 using Decoded = float2[kBf16PerVector / 2];
 
+// Where a row has all its room. A Stretch can stand in its place.
+struct WholeRow {
+  template <typename T>
+  __device__ __forceinline__ void store(T* place, const T& value) const {
+    *place = value;
+  }
+};
+
 // A row is a byte per value, and then an FP32 scale per group, as in dispatch.
 struct Fp8Vector {
   static constexpr int kRowsInFlight = 4;
@@ -26,10 +34,11 @@ struct Fp8Vector {
             __float_as_uint(E4m3::scale_of(amax))};
   }
 
-  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden) const {
-    reinterpret_cast<uint2*>(row)[vector] = bytes;
+  template <typename Room = WholeRow>
+  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden, const Room& room = {}) const {
+    room.store(reinterpret_cast<uint2*>(row) + vector, bytes);
     if (vector % kGroupVectors == 0)
-      reinterpret_cast<uint32_t*>(row + hidden)[vector / kGroupVectors] = scale;
+      room.store(reinterpret_cast<uint32_t*>(row + hidden) + vector / kGroupVectors, scale);
   }
 
   __device__ __forceinline__ static Fp8Vector load(const char* row, unsigned vector, unsigned hidden) {
@@ -73,11 +82,12 @@ struct LogfmtVector {
     return encoded;
   }
 
-  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden) const {
-    reinterpret_cast<uint2*>(row)[vector] = low_bytes;
+  template <typename Room = WholeRow>
+  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden, const Room& room = {}) const {
+    room.store(reinterpret_cast<uint2*>(row) + vector, low_bytes);
     if (vector % kGroupVectors == 0)
-      reinterpret_cast<uint32_t*>(row + hidden)[vector / kGroupVectors] = range;
-    reinterpret_cast<uint16_t*>(row + high_bits_offset(hidden))[vector] = high_bits;
+      room.store(reinterpret_cast<uint32_t*>(row + hidden) + vector / kGroupVectors, range);
+    room.store(reinterpret_cast<uint16_t*>(row + high_bits_offset(hidden)) + vector, static_cast<uint16_t>(high_bits));
   }
 
   __device__ __forceinline__ static LogfmtVector load(const char* row, unsigned vector, unsigned hidden) {

@@ -10,7 +10,7 @@
 namespace ll_ep::internode_ll {
 
 constexpr int kLaneValues = 2 * kBf16PerVector;
-constexpr int kChunkValues = kLaneValues * kWarpSize;
+static_assert(kChunkValues == kLaneValues * kWarpSize);
 using LanePairs = uint32_t[kLaneValues / 2];
 
 struct Encoding {
@@ -184,6 +184,13 @@ class QuantisedChunk {
     uint32_t* const scale = peer.from(scale_);
     if (has_values_) *values = encoded_;
     if (scale_index_ >= 0) *scale = scale_word_;
+  }
+
+  // For a row of a packed message.
+  template <typename Stretch>
+  __device__ __forceinline__ void store_within(const Stretch& stretch) const {
+    if (has_values_) stretch.store(values_, encoded_);
+    if (scale_index_ >= 0) stretch.store(scale_, scale_word_);
   }
 
   template <typename Visit>

@@ -41,7 +41,7 @@ Grid size_dispatch_send(DispatchSend& params, int max_sms, bool has_flags) {
                 std::max(ceil_div(tile_ids, kWarpSize), 1 + ceil_div(shape.experts.count, kWarpSize)));
   params.token_blocks = grid.blocks;
   grid.blocks = with_courier(params.token_blocks + 1, max_sms, has_flags);
-  grid.shared_bytes = shape.experts.count * Tally::kBytesPerExpert;
+  grid.shared_bytes = shape.experts.count * kTallyBytesPerExpert;
   return grid;
 }
 
@@ -54,7 +54,7 @@ void preload_dispatch_send() {
   for (const Format format : {Format::kBf16, Format::kFp8, Format::kMxfp8, Format::kNvfp4})
     for (const bool is_weighted : {false, true})
       for (const bool has_flags : {false, true})
-        preload(dispatch_send_for(format, is_weighted, has_flags), kMaxExperts * Tally::kBytesPerExpert);
+        preload(dispatch_send_for(format, is_weighted, has_flags), kMaxExperts * kTallyBytesPerExpert);
 }
 
 }  // namespace ll_ep::internode_ll

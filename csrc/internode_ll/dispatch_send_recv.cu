@@ -34,7 +34,7 @@ bool launch_dispatch_send_recv(const Launcher& launcher, SendRecv<DispatchSend, 
 void preload_dispatch_send_recv() {
   for (const Format format : {Format::kBf16, Format::kFp8, Format::kMxfp8})
     for (const auto kernel_for : {dispatch_send_recv_for<false>, dispatch_send_recv_for<true>})
-      preload(kernel_for(format), kMaxExperts * Tally::kBytesPerExpert);
+      preload(kernel_for(format), kMaxExperts * kTallyBytesPerExpert);
 }
 
 }  // namespace ll_ep::internode_ll

@@ -64,18 +64,20 @@ struct Endpoint {
     preload_wait_kernel();
   }
 
-  void connect(const py::object& layout, const py::object& stages, const std::array<Address, 4>& kernels) {
+  void connect(const py::object& layout, const py::object& stages, const std::array<Address, 4>& kernels, bool may_sum) {
     network.remote_peers = field(stages, "remote_peers"), network.parts = field(stages, "parts");
     network.staging = lines(layout, "staging_offset"), network.staging_size = lines(layout, "staging_bytes");
     network.stage_sizes[kDispatch] = lines(stages, "dispatch_stage_bytes");
     network.stage_sizes[kCombine] = lines(stages, "combine_stage_bytes");
+    const int node_size = field(stages, "node_size"), remote_nodes = field(stages, "remote_nodes");
     network.forwarding = {network.forwarding.mailboxes,
-                          field(stages, "node_size"),
-                          field(stages, "remote_nodes"),
-                          parts_for_sms(field(stages, "forwarded_parts"), launcher.max_sms),
+                          node_size,
+                          remote_nodes,
+                          node_size ? std::clamp(launcher.max_sms / remote_nodes, 1, kMostBundleParts) : 0,
                           network.staging + lines(stages, "bundles_offset"),
                           lines(stages, "bundle_bytes"),
-                          network.staging_size};
+                          network.staging_size,
+                          may_sum && node_size};
     least_saved_bytes = field(stages, "least_saved_bytes");
     const auto kernel = [&](int index) { return at<CUfunc_st>(kernels[index]); };
     network_kernels = {kernel(0), kernel(1), kernel(2), kernel(3)};
@@ -97,23 +99,20 @@ struct Endpoint {
     return on_stream;
   }
 
-  WaitKernel wait_of(Phase phase, const Handle& handle, Epoch* epoch, Expected expected,
+  bool has_peer_waiter() const { return network.remote_peers || window.writer_region; }
+
+  WaitKernel wait_of(Phase phase, const Handle& handle, Epoch* epoch, Expected expected, const NodeSums& sums,
                      Counters<int64_t> waited_ns = {}) const {
-    return {window, network, phase, epoch, handle.remote_routes, waited_ns, expected.may_have_bundles};
+    return {window, network, phase, epoch, handle, waited_ns, expected.may_have_bundles, sums};
   }
 
-  // Launches the wait kernel of a phase, if this buffer has them.
-  void wait_for_peers(Address stream, Phase phase, const Handle& handle, Epoch* epoch, Expected expected,
-                      Counters<int64_t> waited_ns = {}) const {
-    if (!network.remote_peers && !window.writer_region) return;
-    const WaitKernel params = wait_of(phase, handle, epoch, expected, waited_ns);
+  void launch_wait(Address stream, const WaitKernel& params) const {
     if (!network.remote_peers) return launch_wait_kernel(on(stream), params);
     // Peers may have far more tokens than this rank, so its own have no say.
-    const bool forwards = phase == Phase::kDispatchReceive && expected.may_have_bundles;
+    const bool forwards = params.phase == Phase::kDispatchReceive && params.may_have_bundles;
     const int blocks =
-        std::min(forwards ? network.remote_peers * network.forwarding.parts : 1, launcher.max_sms);
-    on(stream).launch(network_kernels.wait_kernel, Grid::of(blocks, forwards ? kPutWarps : kWaitWarps),
-                      params);
+        std::min(forwards ? network.forwarding.remote_nodes * network.forwarding.parts : 1, launcher.max_sms);
+    on(stream).launch(network_kernels.wait_kernel, Grid::of(blocks, forwards ? kPutWarps : kWaitWarps), params);
   }
 
  private:

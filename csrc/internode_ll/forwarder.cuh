@@ -1,10 +1,10 @@
 // Unpacks the bundles that land on this rank into its neighbours' inboxes, just as direct puts would fill
-// them. Every wait kernel does so while it waits, for any call, or ranks whose hooks run in other orders
+// them. Every kernel that waits for remote peers does so meanwhile, for any call, or ranks whose hooks run in other orders
 // would deadlock.
 #pragma once
 
 #include "comm/peer_link.cuh"
-#include "common/warp.cuh"
+#include "common/row_piece.cuh"
 #include "internode_ll/masks.cuh"
 #include "internode_ll/packing.cuh"
 
@@ -35,9 +35,8 @@ class Forwarder {
 
   // Tells the neighbours that if they lack this source's call, that is not for want of forwarding.
   __device__ __forceinline__ void attend(int source, int slot, Epoch epoch) const {
-    const int first = forwarding_.first_of_node(window_.rank);
-    for (int neighbour = first; neighbour < first + forwarding_.node_size; ++neighbour)
-      peer_link(window_).signal(neighbour, &of(source).attended[slot], epoch);
+    for (int on_node = 0; on_node < forwarding_.node_size; ++on_node)
+      peer_link(window_).signal(neighbour(on_node), &of(source).attended[slot], epoch);
   }
 
   __device__ __forceinline__ bool was_attended(int source, Epoch epoch) const {
@@ -67,22 +66,29 @@ class Forwarder {
     if (warp_index() == 0) claim_a_part(shared_claim);
     __syncthreads();
     const Claim claim = shared_claim;
-    if (claim.epoch) copy(claim);
+    if (claim.epoch) copy_routings(claim), copy_rows(claim);
     __syncthreads();
-    if (claim.epoch && threadIdx.x == 0) announce_if_last(claim);
+    if (claim.epoch && warp_index() == 0) announce_if_last(claim);
+  }
+
+  __device__ __forceinline__ Bundle landed(int source, Epoch epoch) const {
+    const Lines landing = forwarding_.landing(slot_of(epoch), forwarding_.remote_node(source, window_.rank));
+    return {advance(window_.base, landing), forwarding_.node_size};
   }
 
  private:
   struct Claim {
     Epoch epoch;  // Zero if there was no part.
-    int source, neighbour, part;
+    int source, part;
   };
 
   __device__ __forceinline__ ForwardingMailbox& of(int source) const { return forwarding_.mailboxes[source]; }
-  __device__ __forceinline__ uint32_t parts() const { return forwarding_.node_size * forwarding_.parts; }
+  __device__ __forceinline__ int neighbour(int on_node) const {
+    return forwarding_.first_of_node(window_.rank) + on_node;
+  }
 
   __device__ __forceinline__ bool has_unclaimed_parts(int source, int slot) const {
-    return (ptx::load_between_blocks(&of(source).claimed_parts[slot]) < parts()) &
+    return (ptx::load_between_blocks(&of(source).claimed_parts[slot]) < forwarding_.parts) &
            !is_masked(window_, kDispatch, source);
   }
 
@@ -104,48 +110,72 @@ class Forwarder {
     if (lane_index() == 0) claim = {};
   }
 
-  // This rank's own parts come last. So once it has its message, no part is left, and it may drain the slot.
   __device__ __forceinline__ Claim claim_from(int source, Epoch epoch) const {
     if (!Link(window_).equals(&of(source).bundles[slot_of(epoch)], epoch)) return {};
-    const uint32_t index = atomicAdd(&of(source).claimed_parts[slot_of(epoch)], 1);
-    if (index >= parts()) return {};
-    const int on_node = (window_.rank + 1 + index / forwarding_.parts) % forwarding_.node_size;
-    return {epoch, source, forwarding_.first_of_node(window_.rank) + on_node,
-            static_cast<int>(index % forwarding_.parts)};
+    const int part = atomicAdd(&of(source).claimed_parts[slot_of(epoch)], 1);
+    return part < forwarding_.parts ? Claim{epoch, source, part} : Claim{};
   }
 
-  __device__ __forceinline__ char* bundle_of(const Claim& claim) const {
-    return advance(window_.base, forwarding_.landing(slot_of(claim.epoch),
-                                                     forwarding_.remote_node(claim.source, window_.rank)));
+  // The source had the neighbour's credit for it, unless it has masked that rank.
+  __device__ __forceinline__ char* inbox_on(int on_node, const Claim& claim) const {
+    char* const ours = advance(window_.base, window_.inbox(slot_of(claim.epoch), claim.source));
+    return peer_link(window_).on(neighbour(on_node), ours);
   }
 
-  __device__ __forceinline__ Parcel& parcel_of(const Claim& claim) const {
-    return *advance<Parcel>(bundle_of(claim), claim.neighbour % forwarding_.node_size);
+  // A warp takes one, from the block's last on, which have the fewest rows.
+  __device__ __forceinline__ void copy_routings(const Claim& claim) const {
+    const Bundle bundle = landed(claim.source, claim.epoch);
+#pragma unroll 1
+    for (int on_node = (warps_per_block() - 1 - warp_index()) * forwarding_.parts + claim.part;
+         on_node < forwarding_.node_size; on_node += warps_per_block() * forwarding_.parts) {
+      const Parcel& parcel = bundle.parcel(on_node);
+      const uint32_t vectors = parcel.is_sent ? parcel.routing_size * kLineVectors : 0;
+      const uint4* const routing = advance<uint4>(bundle.start, parcel.routing);
+      uint4* const inbox = reinterpret_cast<uint4*>(inbox_on(on_node, claim));
+      for (uint32_t vector = lane_index(); vector < vectors; vector += kWarpSize) inbox[vector] = routing[vector];
+    }
   }
 
-  // The source had the neighbour's credit for this inbox, unless it has masked that rank.
-  __device__ __forceinline__ void copy(const Claim& claim) const {
-    const Parcel& parcel = parcel_of(claim);
-    if (!parcel.is_sent) return;
-    char* const bundle = bundle_of(claim);
-    const RowPlace* const places = advance<RowPlace>(bundle, parcel.routing + parcel.routing_size);
-    const auto place_of = [&](uint32_t row) { return places[row]; };
-    char* const inbox = advance(window_.base, window_.inbox(slot_of(claim.epoch), claim.source));
-    pack_part(RoutingAndRows{advance(bundle, parcel.routing), parcel.routing_size,
-                             advance(bundle, forwarding_.node_size), parcel.row_size, place_of},
-              parcel.message_size, claim.part, forwarding_.parts,
-              peer_link(window_).on(claim.neighbour, inbox));
+  // A warp loads a piece of a row once, and stores it on each neighbour that wants it. A lane stands for one.
+  __device__ __forceinline__ void copy_rows(const Claim& claim) const {
+    const Bundle bundle = landed(claim.source, claim.epoch);
+    const Lines row_size = bundle.head().row_size;
+    const RowSplit split = bundle.head().split;
+    const int items = bundle.head().rows * split.pieces.value;
+    const RowPlace* const places = bundle.places(bundle.head());
+#pragma unroll 1
+    for (int on_node = lane_index(); on_node - lane_index() < forwarding_.node_size; on_node += kWarpSize) {
+      const bool is_sent = on_node < forwarding_.node_size && bundle.parcel(on_node).is_sent;
+      char* const rows = is_sent ? advance(inbox_on(on_node, claim), bundle.parcel(on_node).routing_size) : nullptr;
+#pragma unroll 1
+      for (int item = uniform_warp_index() * forwarding_.parts + claim.part; item < items;
+           item += warps_per_block() * forwarding_.parts) {
+        const int row = split.pieces.quotient(item);
+        RowPiece<uint4> piece;
+        piece.load(advance(bundle.start, bundle.rows_offset() + row * row_size), split, split.pieces.remainder(item));
+        const RowPlace place = is_sent ? places[row * forwarding_.node_size + on_node] : kNoPlace;
+        const auto target = reinterpret_cast<uint64_t>(advance(rows, place * row_size));
+#pragma unroll 1
+        for (unsigned takers = __ballot_sync(kAllLanes, place != kNoPlace); takers; takers &= takers - 1)
+          piece.store(reinterpret_cast<char*>(__shfl_sync(kAllLanes, target, __ffs(takers) - 1)));
+      }
+    }
   }
 
+  // A whole warp calls it.
   __device__ __forceinline__ void announce_if_last(const Claim& claim) const {
-    Parcel& parcel = parcel_of(claim);
-    if (!parcel.is_sent || ptx::count_arrival(&parcel.forwarded_parts) + 1 != forwarding_.parts) return;
+    const Bundle bundle = landed(claim.source, claim.epoch);
+    if (!is_last_part(&bundle.head().forwarded_parts, forwarding_.parts)) return;
     const PeerLink link = peer_link(window_);
     const int slot = slot_of(claim.epoch);
     RemoteMailbox& mailbox = network_.mailboxes[mailbox_index(claim.source, kDispatch)];
-    *link.on(claim.neighbour, &mailbox.message_headers[slot]) = parcel.message_header;
-    link.release();
-    link.signal(claim.neighbour, &of(claim.source).forwarded[slot], claim.epoch);
+#pragma unroll 1
+    for (int on_node = lane_index(); on_node < forwarding_.node_size; on_node += kWarpSize) {
+      if (!bundle.parcel(on_node).is_sent) continue;
+      *link.on(neighbour(on_node), &mailbox.message_headers[slot]) = bundle.parcel(on_node).message_header;
+      link.release();
+      link.signal(neighbour(on_node), &of(claim.source).forwarded[slot], claim.epoch);
+    }
   }
 
   const Window& window_;

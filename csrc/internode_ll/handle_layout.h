@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "internode_ll/wire.h"
+#include "internode_ll/parameters.h"
 
 namespace ll_ep::internode_ll {
 
@@ -12,7 +12,7 @@ class HandleLayout {
   // The epoch and the receipt come first. The epoch of the first combine follows them.
   static constexpr int kHeadBytes = sizeof(Epoch) + sizeof(uint64_t);
 
-  HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers) : has_remote_peers_(remote_peers) {
+  HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers, int remote_nodes, int most_terms) : has_remote_peers_(remote_peers) {
     take(kHeadBytes + sizeof(Epoch));
     sent_ = take(sizeof(Sent) * cap * shape.topk.value);
     ranges_ = take(sizeof(int64_t) * shape.local_experts * ranks);
@@ -22,6 +22,9 @@ class HandleLayout {
     summands_ = take(shape.is_weighted * sizeof(Summand) * shape.max_routes);
     choices_ = take(shape.is_weighted * sizeof(Pick) * cap * shape.topk.value);
     outbox_ = take(size_t{kLineBytes} * shape.rows_offset * remote_peers);
+    terms_ = take(sizeof(RowPlace) * remote_nodes * cap * most_terms);
+    sum_rows_ = take(bool(most_terms) * sizeof(uint32_t) * cap * shape.topk.value);
+    returned_ = take(bool(most_terms) * sizeof(Sent) * cap * shape.topk.value);
   }
 
   size_t bytes() const { return bytes_; }
@@ -42,6 +45,13 @@ class HandleLayout {
 
   char* outbox_of(const Handle& handle) const { return reinterpret_cast<char*>(handle.epoch) + outbox_; }
 
+  void place_sums(const Handle& handle, NodeSums& sums) const {
+    char* const base = reinterpret_cast<char*>(handle.epoch);
+    sums.terms = reinterpret_cast<RowPlace*>(base + terms_);
+    sums.sum_rows = reinterpret_cast<uint32_t*>(base + sum_rows_);
+    sums.sent = handle.sent, sums.returned = reinterpret_cast<Sent*>(base + returned_);
+  }
+
  private:
   static Lines lines_for(size_t bytes) { return (bytes + kLineBytes - 1) / kLineBytes; }
 
@@ -53,6 +63,7 @@ class HandleLayout {
 
   bool has_remote_peers_;
   size_t bytes_ = 0, sent_, ranges_, sources_, routes_, remote_routes_, summands_, choices_, outbox_;
+  size_t terms_, sum_rows_, returned_;
 };
 
 }  // namespace ll_ep::internode_ll

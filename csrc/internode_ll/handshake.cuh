@@ -27,16 +27,15 @@ struct Send {
   Epoch epoch, previous;                       // As in Turn.
   uint32_t number;                             // The low bits of number_of_send().
   uint32_t live_peers[kMaxRanks / kWarpSize];  // On this node, and not masked.
-  // These and the remote ones, whose rows land in our own inbox, to be put from there.
-  uint32_t row_takers[kMaxRanks / kWarpSize];
+  uint32_t remote_peers[kMaxRanks / kWarpSize];  // Another kernel serves them.
   EpochPerSlot drained[kKinds];
   PeerOffset offsets[kMaxRanks];
 
   __device__ __forceinline__ bool is_live(unsigned peer) const {
     return live_peers[peer / kWarpSize] >> peer % kWarpSize & 1;
   }
-  __device__ __forceinline__ bool takes_rows(unsigned peer) const {
-    return row_takers[peer / kWarpSize] >> peer % kWarpSize & 1;
+  __device__ __forceinline__ bool is_remote(unsigned peer) const {
+    return remote_peers[peer / kWarpSize] >> peer % kWarpSize & 1;
   }
   __device__ __forceinline__ Protocol<PeerLink> protocol(const Window& window) const {
     return {{window.rank, offsets}, window.mailboxes};
@@ -79,7 +78,7 @@ constexpr Phase kSendPhase = kKind == kDispatch ? Phase::kDispatchSend : Phase::
 
 // Frees this turn's slot if the last call there was never received, as when its hook was not run. That call
 // must first have arrived, or a late peer's rows could land on those of the new one. A whole warp calls it.
-// Where there are remote peers, the wait kernel has done this.
+// Where there are remote peers, PeerWaiter has done this.
 template <Kind kKind>
 __device__ __forceinline__ void drop_unreceived_call(const Window& window, Turn turn) {
   Deadline deadline;
@@ -217,10 +216,10 @@ __device__ __forceinline__ SendToPeer gather_credits(const Window& window, Send&
       drained = load_drained(window, static_cast<Kind>(threadIdx.x % kKinds));
     }
     const uint32_t live_peers = __ballot_sync(kAllLanes, live);
-    const uint32_t row_takers = __ballot_sync(kAllLanes, live | remote);
+    const uint32_t remote_peers = __ballot_sync(kAllLanes, remote);
     if (lane_index() == 0)
-      send.live_peers[warp_index()] = live_peers, send.row_takers[warp_index()] = row_takers;
-    send.offsets[threadIdx.x] = remote ? PeerOffset::to_ourselves() : offset;
+      send.live_peers[warp_index()] = live_peers, send.remote_peers[warp_index()] = remote_peers;
+    send.offsets[threadIdx.x] = offset;
     if (threadIdx.x < kKinds) send.drained[threadIdx.x] = drained;
     return {turn.epoch, live, offset};
   }
@@ -249,13 +248,13 @@ class Targets {
   __device__ __forceinline__ explicit Targets(int peer)
       : peer_(max(peer, 0)), is_first_(!equal_lanes_below(peer) & (peer >= 0)) {}
 
-  // Calls `visit(offset)` in the whole warp, once for each that takes rows. Several offsets are fetched
+  // Calls `visit(offset)` in the whole warp, once for each that is live. Several offsets are fetched
   // together, or each store would wait for its own.
   template <typename Visit>
   __device__ __forceinline__ void for_each(const Send& send, Visit visit) const {
     constexpr int kTogether = 4;
     const int strides = send.offsets[peer_].strides;
-    unsigned lanes = __ballot_sync(kAllLanes, is_first_ & send.takes_rows(peer_));
+    unsigned lanes = __ballot_sync(kAllLanes, is_first_ & send.is_live(peer_));
 #pragma unroll 1
     for (int first = 0; lanes; first += kTogether, lanes >>= kTogether) {
       PeerOffset offsets[kTogether];

@@ -1,101 +1,139 @@
 // Writes what a dispatch owes one remote peer, and gives the rows that will come back consecutive places.
 #pragma once
 
-#include "common/block_sum.cuh"
-#include "internode_ll/parameters.h"
+#include "internode_ll/tally.cuh"
+#include "internode_ll/wanted_tokens.cuh"
 
 namespace ll_ep::internode_ll {
 
-__device__ __forceinline__ uint32_t first_return_row_of(const PutDispatch& params, int peer) {
-  const Window& window = params.window;
-  const Shape& shape = params.shape;
-  if (window.writer_region) return 0;
-  int earlier_rows = 0;
-  for (int index = threadIdx.x; index < params.tokens * shape.topk.value; index += blockDim.x) {
-    const int expert = params.handle.sent[index].expert;
-    if (expert >= 0 && expert < shape.experts.first_of(peer))
-      earlier_rows += window.topology().is_remote[shape.experts.rank_of(expert)];
-  }
-  // Past the rows that same-node peers may write.
-  return params.tokens * shape.topk.value + block_sum(earlier_rows).total;
+// How many of all tokens' choices are for the ranks below this one. The whole block calls it.
+__device__ __forceinline__ uint32_t choices_below(const PutDispatch& params, int rank) {
+  const unsigned experts = params.shape.experts.first_of(rank);
+  int count = 0;
+#pragma unroll 2
+  for (int choice = threadIdx.x; choice < params.tokens * params.shape.topk.value; choice += blockDim.x)
+    count += static_cast<unsigned>(expert_of(params, choice)) < experts;
+  return block_sum(count).total;
 }
 
-__device__ __forceinline__ void write_picks(const PutDispatch& params, int peer, int token, Pick* picks) {
-  const Shape& shape = params.shape;
-  for (int k = 0; k < shape.topk.value; ++k) {
-    const uint32_t index = token * shape.topk.value + k;
-    const int expert = params.ids.narrow(params.ids.load(index));
-    const bool theirs = shape.experts.contains(expert) && shape.experts.rank_of(expert) == peer;
-    picks[k] = {static_cast<int16_t>(theirs ? expert : -1), static_cast<uint16_t>(token),
-                theirs ? params.weights[index] : 0.0f};
-  }
+// Past the rows that same-node peers may write.
+__device__ __forceinline__ uint32_t first_return_row_after(const PutDispatch& params, uint32_t choices_below) {
+  return params.wait.window.writer_region ? 0 : params.tokens * params.shape.topk.value + choices_below;
 }
 
-// Of the choices that name the same expert as choice k, which is the first of them.
-__device__ __forceinline__ float total_weight(const Pick* choices, int k, int topk) {
-  float total = choices[k].weight;
-  for (int later = k + 1; later < topk; ++later)
-    if (choices[later].expert == choices[k].expert) total = __fadd_rn(total, choices[later].weight);
-  return total;
+__device__ __forceinline__ MessageHeader message_header_of(const PutDispatch& params, Epoch epoch,
+                                                           uint32_t entries, uint32_t first_return_row) {
+  return {header_words(epoch, {params.shape.signature, entries}), first_return_row,
+          __float_as_uint(params.global_scale ? *params.global_scale : 1.0f)};
 }
 
-// A bit for each of a token's choices that one of these ranks answers.
-__device__ __forceinline__ unsigned choices_of(const PutDispatch& params, int token, int first_rank,
-                                               int ranks) {
-  const Shape& shape = params.shape;
-  const int first_expert = shape.experts.first_of(first_rank);
-  const unsigned experts = shape.experts.first_of(first_rank + ranks) - first_expert;
-  const Sent* const sent = params.handle.sent + token * shape.topk.value;
-  unsigned theirs = 0;
-  if (token < params.tokens)
-    for (int k = 0; k < shape.topk.value; ++k)
-      theirs |= unsigned{static_cast<unsigned>(sent[k].expert - first_expert) < experts} << k;
-  return theirs;
+__device__ __forceinline__ char* outbox_of(const PutDispatch& params, int remote_index) {
+  return advance(params.outbox, remote_index * params.shape.rows_offset);
 }
 
-// The whole block calls it, and a thread takes a token. It calls `on_row(row, token)` for each row of the
-// packed message, and returns the message header's `first_return_row`.
-template <typename OnRow>
-__device__ __forceinline__ uint32_t write_routing(const PutDispatch& params, int peer, char* routing,
-                                                  OnRow on_row) {
-  const Shape& shape = params.shape;
-  const int topk = shape.topk.value;
-  const int first_expert = shape.experts.first_of(peer);
-  const unsigned experts = shape.experts.first_of(peer + 1) - first_expert;
-  const uint32_t first_return_row = first_return_row_of(params, peer);
-  int* const counts = reinterpret_cast<int*>(routing);
-  if (!shape.is_token_major())
-    for (unsigned expert = threadIdx.x; expert < experts; expert += blockDim.x) counts[expert] = 0;
+// The sizes of a dispatch's packed message.
+struct MessageSizes {
+  uint32_t entries;
+  Lines routing, whole;
 
-  uint32_t entries = 0, rows = 0;
-  for (int token = threadIdx.x; token - static_cast<int>(threadIdx.x) < params.tokens; token += blockDim.x) {
-    unsigned theirs = choices_of(params, token, peer, 1);
-    // Rows count in the high half, and entries in the low.
-    const BlockSum sums = block_sum((theirs != 0) << 16 | __popc(theirs));
-    const uint32_t row = rows + (sums.before >> 16);
-    uint32_t position = entries + (sums.before & 0xffff);
-    if (theirs) on_row(row, token);
-    if (theirs && shape.is_token_major())
-      write_picks(params, peer, token, reinterpret_cast<Pick*>(routing) + row * topk);
-    for (uint16_t terms = __popc(theirs), place = 0; theirs; theirs &= theirs - 1, ++position, ++place) {
-      const int k = __ffs(theirs) - 1;
-      Sent& each = params.handle.sent[token * topk + k];
-      each.return_row = first_return_row + position;
-      if (shape.is_weighted) {
-        each.return_row = place ? Sent::kSummed : first_return_row + row;
-        shape.weighted_entry(routing, position).summand = {
-            total_weight(params.handle.choices + token * topk, k, topk), terms, place};
-      }
-      if (!shape.is_token_major()) {
-        shape.entry(routing, position) =
-            Entry::for_remote(token, each.place, each.expert - first_expert, row);
-        atomicAdd(&counts[each.expert - first_expert], 1);
-      }
+  __device__ __forceinline__ MessageSizes(const Shape& shape, uint32_t rows, uint32_t answered_choices)
+      : entries(shape.is_token_major() ? rows : answered_choices),
+        routing(entries ? shape.packed_rows_offset(entries) : 0),
+        whole(routing + rows * shape.row_size) {}
+};
+
+// A thread takes a token. It also fills the handle's `sent` for this peer's choices, which the send leaves out.
+class MessageRouting {
+ public:
+  __device__ __forceinline__ MessageRouting(const PutDispatch& params, int peer, uint32_t first_return_row,
+                                            char* routing)
+      : params_(params),
+        shape_(params.shape),
+        peer_(peer),
+        first_expert_(shape_.experts.first_of(peer)),
+        counted_experts_(shape_.is_token_major() ? 0 : shape_.experts.first_of(peer + 1) - first_expert_),
+        first_return_row_(first_return_row),
+        routing_(routing) {}
+
+  // The whole block calls it. It calls `on_token(token, its choices on the peer, row)` for every token.
+  template <typename OnToken>
+  __device__ __forceinline__ MessageSizes write(OnToken on_token) const {
+    extern __shared__ uint4 tally_memory[];
+    Tally tally(tally_memory, counted_experts_);
+    const int tile_tokens = counted_experts_ ? min(Tally::kTileTokens, blockDim.x) : blockDim.x;
+    uint32_t rows = 0, answers = 0;
+    for (int tile = 0; tile < params_.tokens; tile += tile_tokens) {
+      for (int expert = threadIdx.x; expert < counted_experts_; expert += blockDim.x)
+        tally.start_tile(expert, tile ? tally.count(expert) : 0);
+      const int token = static_cast<int>(threadIdx.x) < tile_tokens ? tile + threadIdx.x : params_.tokens;
+      const unsigned theirs = choices_on(params_, token, peer_, 1);
+      const unsigned answered = answered_choices(params_, token, theirs);
+      __syncthreads();
+      for (unsigned rest = counted_experts_ ? answered : 0; rest; rest &= rest - 1)
+        tally.choose(expert(token, __ffs(rest) - 1) - first_expert_, threadIdx.x);
+      // Rows count in the high half, and answered choices in the low.
+      const BlockSum sums = block_sum((theirs != 0) << 16 | __popc(answered));
+      const uint32_t row = rows + (sums.before >> 16);
+      if (token < params_.tokens) on_token(token, theirs, row);
+      if (theirs) write_token(tally, token, theirs, answered, row, answers + (sums.before & 0xffff));
+      rows += sums.total >> 16, answers += sums.total & 0xffff;
+      __syncthreads();
     }
-    rows += sums.total >> 16;
-    entries += sums.total & 0xffff;
+    for (int expert = threadIdx.x; rows && expert < counted_experts_; expert += blockDim.x)
+      reinterpret_cast<int*>(routing_)[expert] = tally.count(expert);
+    return {shape_, rows, answers};
   }
-  return first_return_row;
-}
+
+ private:
+  __device__ __forceinline__ uint32_t choice(int token, int k) const { return token * shape_.topk.value + k; }
+  __device__ __forceinline__ int expert(int token, int k) const { return expert_of(params_, choice(token, k)); }
+
+  __device__ __forceinline__ void write_token(const Tally& tally, int token, unsigned theirs, unsigned answered,
+                                              uint32_t row, uint32_t first_position) const {
+    if (shape_.is_token_major()) write_picks(token, theirs, row);
+    for (unsigned rest = theirs; rest; rest &= rest - 1) {
+      const int k = __ffs(rest) - 1, ours = expert(token, k);
+      Sent& sent = params_.wait.handle.sent[choice(token, k)];
+      if (!(answered >> k & 1)) {
+        sent = {-1, Sent::kSummed};
+        continue;
+      }
+      const uint16_t terms = __popc(answered), earlier = __popc(answered & ((1u << k) - 1));
+      const uint32_t position = first_position + earlier;
+      sent = {ours, !shape_.is_weighted ? first_return_row_ + position
+                    : earlier           ? Sent::kSummed
+                                        : first_return_row_ + row};
+      if (shape_.is_token_major()) continue;
+      const int local = ours - first_expert_;
+      shape_.entry(routing_, position) = Entry::for_remote(token, tally.count_before(local, threadIdx.x), local, row);
+      if (shape_.is_weighted)
+        shape_.weighted_entry(routing_, position).summand = {total_weight(token, k, rest), terms, earlier};
+    }
+  }
+
+  __device__ __forceinline__ void write_picks(int token, unsigned theirs, uint32_t row) const {
+    Pick* const picks = reinterpret_cast<Pick*>(routing_) + row * shape_.topk.value;
+    for (int k = 0; k < shape_.topk.value; ++k) {
+      const bool is_theirs = theirs >> k & 1;
+      picks[k] = {static_cast<int16_t>(is_theirs ? expert(token, k) : -1), static_cast<uint16_t>(token),
+                  is_theirs ? params_.weights[choice(token, k)] : 0.0f};
+    }
+  }
+
+  // Of the `choices` that name the same expert as choice k, which is the first of them.
+  __device__ __forceinline__ float total_weight(int token, int k, unsigned choices) const {
+    float total = params_.weights[choice(token, k)];
+    while (choices &= choices - 1)
+      if (const int later = __ffs(choices) - 1; expert(token, later) == expert(token, k))
+        total = __fadd_rn(total, params_.weights[choice(token, later)]);
+    return total;
+  }
+
+  const PutDispatch& params_;
+  const Shape& shape_;
+  const int peer_, first_expert_, counted_experts_;
+  const uint32_t first_return_row_;
+  char* const routing_;
+};
 
 }  // namespace ll_ep::internode_ll

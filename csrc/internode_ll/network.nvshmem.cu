@@ -1,7 +1,9 @@
 // The kernels that call NVSHMEM: the wait kernel, and those that pack and put for remote peers.
 #include "comm/nvshmem_link.cuh"
 #include "internode_ll/put_bundles.cuh"
-#include "internode_ll/put_messages.cuh"
+#include "internode_ll/put_combine.cuh"
+#include "internode_ll/put_dispatch.cuh"
+#include "internode_ll/wait_kernel.cuh"
 
 namespace ll_ep::internode_ll {
 

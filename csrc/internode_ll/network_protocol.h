@@ -7,11 +7,16 @@
 
 namespace ll_ep::internode_ll {
 
+constexpr uint32_t kNotSummed = ~0u;
+
 // Goes with every packed message, even an empty one.
 struct alignas(32) MessageHeader {
   Words<uint64_t> header;
   uint32_t first_return_row;  // Dispatch: where the peer is to put its combine's rows.
   uint32_t global_scale;      // Dispatch: as in Mailbox.
+  // Dispatch: where those rows lie in its forwarder's room, if they are summed there.
+  uint32_t first_summed_row = kNotSummed;
+  bool is_node_sum = false;  // Combine: it answers for all ranks of its node.
 };
 
 // For one remote peer and one kind.
@@ -61,11 +66,10 @@ struct NetworkProtocol {
   }
 
   // Needs the credit.
-  LL_EP_PORTABLE void post_message_header(Kind kind, int peer, Epoch epoch, Header header,
-                                          uint32_t first_return_row, Lines message_size,
-                                          uint32_t global_scale = 0) const {
+  LL_EP_PORTABLE void post_message_header(Kind kind, int peer, Epoch epoch, const MessageHeader& header,
+                                          Lines message_size) const {
     MessageHeader& outgoing = of(peer, kind).outgoing[slot_of(epoch)];
-    outgoing = {header_words(epoch, header), first_return_row, global_scale};
+    outgoing = header;
     uint64_t& promised = of(peer, kind).promised[slot_of(epoch)];
     link.start_put(peer, &of(link.rank, kind).message_headers[slot_of(epoch)], &outgoing,
                    counter(kind, epoch), total_after(epoch) - promised - message_size);

@@ -8,6 +8,10 @@
 
 namespace ll_ep::internode_ll {
 
+// Of a row, that a warp quantises at once.
+constexpr int kChunkValues = 512;
+constexpr int kTallyBytesPerExpert = 20;
+
 // The experts' output. Strides count 16-byte vectors.
 struct ExpertRows {
   const uint4* data;
@@ -186,7 +190,6 @@ struct CombineSend {
   RowSplit split;
   uint32_t max_rows;
   int working_blocks;
-  char* remote_rows;  // Where compressed or summed rows wait to be put. Otherwise null.
   RowSignals signals;
   uint4* pending_sums;  // The receive's, if it is left to a hook.
   uint32_t pending_vectors;
@@ -218,40 +221,68 @@ struct SendRecv {
   ReceiveParams receive;
 };
 
+// What a combine needs to sum within a node. See node_sums.cuh.
+struct NodeSums {
+  uint32_t most_terms;  // Of a sum. Zero if calls of this layout never sum.
+  uint32_t room_rows;  // On a forwarder, for each of its sources.
+  Lines rooms;         // From the start of a combine slot.
+  Divisor row_size;    // Rows lie there uncompressed.
+  uint32_t cap, choices;
+  ExpertMap experts;
+
+  // These lie in the handle.
+  RowPlace* terms;     // [remote nodes, cap, most_terms]: the rows of the room that each sum takes.
+  uint32_t* sum_rows;  // [tokens, topk]: Sent::return_row, if the choice's node sums.
+  const Sent* sent;
+  Sent* returned;      // [tokens, topk]: what the receive reads in its place.
+};
+
 struct WaitKernel {
   Window window;
   NetworkWindow network;
   Phase phase;
   Epoch* epoch;
-  RemoteRoutes* remote_routes;
+  Handle handle;
   Counters<int64_t> waited_ns;
   bool may_have_bundles;  // Some number of tokens of this call's shape goes in bundles.
+  NodeSums sums;
 };
 
 constexpr int kPutWarps = 16;
+constexpr int kChunksInFlight = 4;
+constexpr int kMostBundleParts = 32;
 
-struct PutDispatch {
-  Window window;
-  NetworkWindow network;
-  Shape shape;
-  Handle handle;
-  char* outbox;  // Room for each remote peer's routing.
+// The caller's side of a dispatch, in any layout.
+struct DispatchedTokens {
+  const char* values;
+  int64_t token_stride;    // In bytes.
+  const uint32_t* scales;  // If the caller has quantised.
+  const float* global_scale;
   Ids ids;
   const float* weights;
   int tokens;
-  int parts;  // The items of work for each remote peer.
+  bool is_compact;
+};
+
+struct PutDispatch : DispatchedTokens {
+  WaitKernel wait;
+  Shape shape;
+  char* outbox;  // Room for each remote peer's routing.
+  int parts;     // The blocks that pack one message or bundle.
   Divisor row_size;
+  Divisor pieces;  // Of a row, for the warps that pack it.
+  RowSplit values_split, row_split;
 };
 
 struct PutCombine {
   WaitKernel wait;
-  bool waits;  // No wait kernel has come before it.
+  bool is_first;    // Otherwise it follows a wait kernel and the send.
+  bool offers_sum;  // Then it has a second set of blocks.
   Shape shape;
-  Handle handle;
   ExpertRows x;
-  char* remote_rows;
   Divisor row_size;
-  int parts;
+  RowSplit split;
+  int parts, sum_parts;
 };
 
 }  // namespace ll_ep::internode_ll

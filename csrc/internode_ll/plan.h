@@ -3,9 +3,8 @@
 
 #include <array>
 
-#include "internode_ll/bundle_choice.h"
 #include "internode_ll/flag_choice.h"
-#include "internode_ll/handle_layout.h"
+#include "internode_ll/network_plan.h"
 #include "internode_ll/sent_call.h"
 
 namespace ll_ep::internode_ll {
@@ -19,9 +18,10 @@ class Plan {
         shape_(shape_of(endpoint.window, shape, wire)),
         scales_{nullptr, field<uint32_t>(scales, "expert_stride"), field<uint32_t>(scales, "word_stride"),
                 field<uint32_t>(scales, "tile_stride")},
-        handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers),
+        network_(endpoint, shape_, field(shape, "cap")),
+        handles_(shape_, field(shape, "cap"), endpoint.window.ranks, endpoint.network.remote_peers,
+                 endpoint.network.forwarding.remote_nodes, network_.most_terms()),
         flags_(endpoint, shape_),
-        bundles_(endpoint, shape_, field(shape, "cap")),
         absent_id_(field(shape, "absent_id")),
         compact_(compact_receive_of(shape)) {}
 
@@ -32,13 +32,7 @@ class Plan {
   // A dispatch and its combine must be given the same answer.
   bool has_flags(int tokens, bool is_deferred) const { return flags_.has_flags(tokens, is_deferred); }
 
-  bool has_bundles(int tokens) const { return bundles_.has_bundles(tokens); }
-
-  // Room for a combine's rows to wait in until they are put.
-  size_t remote_rows_bytes() const {
-    const bool needs_room = endpoint_.network.remote_peers && shape_.readies_returned_rows();
-    return needs_room ? size_t{kLineBytes} * shape_.row_size * shape_.max_routes : 0;
-  }
+  bool has_bundles(int tokens) const { return network_.bundles().has_bundles(tokens); }
 
   // From the buffer's start to the values, and to the scales, that are read in place.
   std::pair<uint64_t, uint64_t> rows_in_place(int slot) const {
@@ -83,10 +77,11 @@ class Plan {
     if (!is_deferred && expected.has_flags &&
         launch_dispatch_send_recv(endpoint_.on(stream), {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
+    const NodeSums sums = precede_dispatch(
+        stream, handle, expected,
+        {at(x), token_stride * int{sizeof(uint16_t)}, nullptr, send.global_scale, choices, send.weights, tokens});
     launch_dispatch_send(endpoint_.on(stream), send, expected.has_flags);
-    put_dispatch(stream, handle, choices, nullptr, tokens);
-    return {endpoint_, receive, handle.epoch, expected};
+    return {endpoint_, receive, handle.epoch, expected, sums};
   }
 
   SentCall dispatch_tokens(Address stream, Address memory, int tokens, bool has_flags, int slot,
@@ -134,10 +129,9 @@ class Plan {
     if (!is_deferred && expected.has_flags &&
         launch_token_send_recv(endpoint_.on(stream), {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
+    const NodeSums sums = precede_dispatch(stream, handle, expected, tokens_of(send, false));
     launch_token_send(endpoint_.on(stream), send, expected.has_flags);
-    put_dispatch(stream, handle, choices, at<float>(weights), tokens);
-    return {endpoint_, receive, handle.epoch, expected};
+    return {endpoint_, receive, handle.epoch, expected, sums};
   }
 
   // `received` has the fields of Python's Compact.
@@ -179,15 +173,14 @@ class Plan {
     if (!is_deferred && has_flags &&
         launch_compact_send_recv(endpoint_.on(stream), {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    endpoint_.wait_for_peers(stream, Phase::kDispatchSend, handle, handle.epoch, expected);
+    const NodeSums sums = precede_dispatch(stream, handle, expected, tokens_of(send, true));
     launch_compact_send(endpoint_.on(stream), send, has_flags);
-    put_dispatch(stream, handle, choices, at<float>(weights), tokens);
-    return {endpoint_, receive, handle.epoch, expected};
+    return {endpoint_, receive, handle.epoch, expected, sums};
   }
 
   SentCall combine(Address stream, Address memory, int tokens, bool has_flags, Address epoch, Address x,
-                   int64_t expert_stride, int64_t row_stride, Address remote_rows, Address ids, bool wide_ids,
-                   Address weights, Address out, bool is_deferred, bool spoils_out, Address waited,
+                   int64_t expert_stride, int64_t row_stride, Address ids, bool wide_ids,
+                   Address weights, Address out, bool has_hook, bool is_deferred, bool spoils_out, Address waited,
                    int64_t waited_stride, int sms, Address signals, uint32_t signals_per_expert,
                    int block_rows, uint32_t threshold) const {
     const Window& window = endpoint_.window;
@@ -202,12 +195,11 @@ class Plan {
                            {},
                            {},
                            {},
-                           at(remote_rows),
                            {at<uint32_t>(signals), signals_per_expert, Divisor(block_rows), threshold},
                            at<uint4>(out),
                            spoils_out ? tokens * vectors(shape_.hidden) : 0,
                            flags_.combine_cells()};
-    const CombineRecv receive{window,
+    CombineRecv receive{window,
                               shape_,
                               handle,
                               send.epoch,
@@ -222,21 +214,20 @@ class Plan {
     if (!is_deferred && !signals && expected.has_flags &&
         launch_combine_send_recv(launcher, {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    // Remote peers come first, since the network is the slower link, unless the send has to ready their rows.
-    const bool puts_first = !signals && !remote_rows;
-    // Where a mask can be lifted, all parts of a message must be put or none, so the verdict has to come
-    // first.
-    const bool put_waits = puts_first && endpoint_.network.remote_peers && !window.writer_region;
-    if (!put_waits) endpoint_.wait_for_peers(stream, Phase::kCombineSend, handle, send.epoch, expected);
-    if (puts_first) put_combine(launcher, send, put_waits);
-    if (signals) {
-      launch_combine_send_signalled(launcher, send);
-    } else {
-      launch_combine_send(launcher, send, expected);
+    const NodeSums sums = network_.sums_in(handles_, handle, tokens);
+    if (sums.most_terms) receive.handle.sent = sums.returned;
+    const auto wait = [&] { return endpoint_.wait_of(Phase::kCombineSend, handle, send.epoch, expected, sums); };
+    // Remote peers come first, since the network is the slower link, unless a GEMM is still writing their rows.
+    if (endpoint_.network.remote_peers && !signals) {
+      network_.put_combine(endpoint_, launcher, wait(), send.x, true, has_hook);
+    } else if (endpoint_.has_peer_waiter()) {
+      endpoint_.launch_wait(stream, wait());
     }
+    signals ? launch_combine_send_signalled(launcher, send) : launch_combine_send(launcher, send, expected);
     // After the last signal, the GEMM has no more use for its SMs.
-    if (!puts_first) put_combine(signals ? endpoint_.on(stream) : launcher, send, false);
-    return {endpoint_, receive, send.epoch, expected};
+    if (endpoint_.network.remote_peers && signals)
+      network_.put_combine(endpoint_, endpoint_.on(stream), wait(), send.x, false, has_hook);
+    return {endpoint_, receive, send.epoch, expected, sums};
   }
 
  private:
@@ -313,49 +304,36 @@ class Plan {
             values + rows * shape_.value_bytes + first_row * scale_bytes};
   }
 
-  void put_dispatch(Address stream, const Handle& handle, Ids ids, const float* weights, int tokens) const {
-    const Window& window = endpoint_.window;
-    const NetworkWindow& network = endpoint_.network;
-    if (!network.remote_peers) return;
-    const bool has_bundles = bundles_.has_bundles(tokens);
-    const int most_lines = shape_.rows_offset + tokens * shape_.row_size;
-    // A bundle's parcel is an item of its own, and each of its other blocks has a whole node's share to pack.
-    const int most_parts = has_bundles
-                               ? std::clamp(network.parts / 4, 1, 4)
-                               : std::min(network.parts, ceil_div(most_lines, network.least_part(kDispatch)));
-    const int parts = has_bundles + endpoint_.parts_for_sms(most_parts, endpoint_.launcher.max_sms);
-    const NetworkKernels& kernels = endpoint_.network_kernels;
-    const Launcher launcher = endpoint_.on(stream);
-    launcher.launch(has_bundles ? kernels.put_bundles : kernels.put_dispatch, put_grid(launcher, parts),
-                    PutDispatch{window, network, shape_, handle, handles_.outbox_of(handle), ids, weights,
-                                tokens, parts, Divisor(shape_.row_size)});
+  static DispatchedTokens tokens_of(const TokenSend& send, bool is_compact) {
+    return {send.values, send.token_stride, send.scales, send.global_scale, send.ids, send.weights, send.tokens, is_compact};
   }
 
-  void put_combine(const Launcher& launcher, const CombineSend& send, bool waits) const {
-    if (!endpoint_.network.remote_peers) return;
-    const int parts = endpoint_.parts_for_sms(endpoint_.network.parts, launcher.max_sms);
-    launcher.launch(
-        endpoint_.network_kernels.put_combine, put_grid(launcher, parts),
-        PutCombine{endpoint_.wait_of(Phase::kCombineSend, send.handle, send.epoch, {}), waits, shape_,
-                   send.handle, send.x, send.remote_rows, Divisor(shape_.row_size), parts});
-  }
-
-  Grid put_grid(const Launcher& launcher, int parts) const {
-    return Grid::of(std::min(endpoint_.network.remote_peers * parts, launcher.max_sms), kPutWarps);
+  // Launches what must come before a dispatch's send.
+  NodeSums precede_dispatch(Address stream, const Handle& handle, Expected expected,
+                            const DispatchedTokens& tokens) const {
+    if (!endpoint_.has_peer_waiter()) return {};
+    const NodeSums sums = network_.sums_in(handles_, handle, tokens.tokens);
+    const WaitKernel wait = endpoint_.wait_of(Phase::kDispatchSend, handle, handle.epoch, expected, sums);
+    if (endpoint_.network.remote_peers) {
+      network_.put_dispatch(endpoint_, endpoint_.on(stream), wait, handles_.outbox_of(handle), tokens);
+    } else {
+      endpoint_.launch_wait(stream, wait);
+    }
+    return sums;
   }
 
   Expected expect(int tokens, bool has_flags) const {
     const int ranks = endpoint_.window.ranks, per_token = shape_.is_token_major() ? ranks : shape_.topk.value;
     return {tokens * per_token, static_cast<int>(shape_.expert_rows) / ranks * per_token, has_flags,
-            bundles_.may_have_bundles()};
+            network_.bundles().may_have_bundles()};
   }
 
   Endpoint endpoint_;
   Shape shape_;
   Scales scales_;
+  NetworkPlan network_;
   HandleLayout handles_;
   FlagChoice flags_;
-  BundleChoice bundles_;
   int absent_id_;
   CompactRecv compact_;
 };

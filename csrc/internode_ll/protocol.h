@@ -45,7 +45,7 @@ struct alignas(128) Mailbox {
   Words<uint64_t> headers[kSlots];
   EpochPerSlot credits;
   uint32_t masked;                 // Written by this rank. It lies here to be fetched with the words above.
-  uint64_t heartbeat;              // Changes while the peer is itself waiting. See wait_kernel.cuh.
+  uint64_t heartbeat;              // Changes while the peer is itself waiting. See peer_waiter.cuh.
   uint32_t global_scales[kSlots];  // The bits of an NVFP4 dispatch's. They are part of its payload.
 };
 
@@ -58,8 +58,11 @@ struct LocalState {
   SlotHistory histories[2];
   alignas(128) EpochPerSlot drained[kKinds];
   uint32_t bad_id_claimed;
-  // The last call of one kernel whose send has had its credits, for the blocks that receive.
+  // The last call whose send has had its credits, where other blocks of its kernel wait for that.
   alignas(128) Words<Epoch> opened;
+  Words<Epoch> sum_verdict;  // A combine's epoch, and its SumVerdict.
+  uint32_t offered_parts;
+  EpochPerSlot relayed[kKinds];  // The credits that this rank has given for its whole node.
 };
 
 LL_EP_PORTABLE int mailbox_index(int writer, int kind) { return writer * kKinds + kind; }

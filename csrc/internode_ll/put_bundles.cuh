@@ -1,95 +1,96 @@
-// Packs a bundle for each remote node. The block that finishes one puts it, as one message.
+// Routes and packs a bundle for each remote node, before the send. The block that finishes one puts it, as one
+// message.
 #pragma once
 
-#include "internode_ll/masks.cuh"
-#include "internode_ll/packing.cuh"
-#include "internode_ll/wanted_tokens.cuh"
+#include "internode_ll/message_part.cuh"
+#include "internode_ll/message_routing.cuh"
+#include "internode_ll/outgoing_rows.cuh"
+#include "internode_ll/peer_waiter.cuh"
 
 namespace ll_ep::internode_ll {
 
-// Each remote peer stands for several items: the first makes its parcel, and the rest pack its node's rows.
 template <typename Link>
-class BundleItem {
+class BundlePart {
  public:
-  __device__ __forceinline__ BundleItem(const PutDispatch& params, Epoch epoch, int item)
+  // The whole block calls it.
+  __device__ __forceinline__ BundlePart(const PutDispatch& params, Epoch epoch, int remote_node, int part)
       : params_(params),
-        window_(params.window),
-        forwarding_(params.network.forwarding),
+        window_(params.wait.window),
+        forwarding_(params.wait.network.forwarding),
         epoch_(epoch),
-        part_(item / params.network.remote_peers),
-        peer_(window_.topology().remote_peers[item % params.network.remote_peers]),
-        first_peer_(forwarding_.first_of_node(peer_)),
-        forwarder_(forwarding_.forwarder(window_.rank, peer_)),
-        bundle_(advance(window_.base,
-                        forwarding_.outgoing(slot_of(epoch), forwarding_.remote_node(peer_, window_.rank)))) {
-  }
+        part_(part),
+        node_size_(forwarding_.node_size),
+        forwarder_(forwarding_.partner(window_.rank, remote_node)),
+        first_peer_(forwarding_.first_of_node(forwarder_)),
+        bundle_{advance(window_.base, forwarding_.outgoing(slot_of(epoch), remote_node)), node_size_},
+        wanted_(params.tokens, [&](int token) { return choices_on_node(token); }),
+        head_{wanted_.rows, params.shape.row_size, params.row_split} {}
 
   __device__ __forceinline__ void run() const {
-    if (is_masked(window_, kDispatch, forwarder_)) return;
-    const Lines rows_end = part_ == 0 ? make_parcel() : pack_rows();
+    wait_until_opened<kDispatch>(window_, epoch_);
+    const bool is_sent = !is_masked(window_, kDispatch, forwarder_);
+    const uint32_t earlier_choices = part_ < node_size_ ? choices_below(params_, first_peer_) : 0;
+#pragma unroll 1
+    for (int on_node = part_; on_node < node_size_; on_node += params_.parts)
+      make_parcel(on_node, earlier_choices, is_sent);
+    if (!is_sent) return;
+    // Where blocks abound, those that make a parcel do no more.
+    const int without_rows = params_.parts > 2 * node_size_ ? node_size_ : 0;
+    if (part_ >= without_rows)
+      OutgoingRows(params_, wanted_, 0)
+          .pack(Stretch::part_of(head_.rows * head_.row_size, part_ - without_rows, params_.parts - without_rows,
+                                 advance(bundle_.start, bundle_.rows_offset())));
+    if (part_ == 0 && threadIdx.x == 0) bundle_.head() = head_;
     __syncthreads();
-    if (warp_index() == 0) put_if_last(rows_end);
+    if (warp_index() == 0) put_if_last();
   }
 
  private:
-  __device__ __forceinline__ ForwardingMailbox& mailbox() const { return forwarding_.mailboxes[forwarder_]; }
-
-  __device__ __forceinline__ Lines end_of(const WantedTokens& on_node) const {
-    return forwarding_.node_size + on_node.rows * params_.shape.row_size;
+  __device__ __forceinline__ unsigned choices_on_node(int token) const {
+    return choices_on(params_, token, first_peer_, node_size_);
   }
 
-  __device__ __forceinline__ Lines pack_rows() const {
-    const int node_size = forwarding_.node_size, parts = params_.parts - 1;
-    const WantedTokens on_node(params_, first_peer_, node_size);
-    const auto token_of = [&](uint32_t row) { return on_node.token_of(row); };
-    pack_part(RoutingAndRows{nullptr, 0, encoded_rows(params_, epoch_), params_.row_size, token_of},
-              on_node.rows * params_.shape.row_size, (peer_ - first_peer_) * parts + part_ - 1,
-              node_size * parts, advance(bundle_, node_size));
-    return end_of(on_node);
+  // A rank has at most an entry for each of its choices, and its routing may end in a line that is only begun.
+  __device__ __forceinline__ Lines routing_offset(int on_node, uint32_t earlier_on_node) const {
+    const Shape& shape = params_.shape;
+    return bundle_.routings_offset(head_) + on_node * (shape.entries_offset + 1) +
+           earlier_on_node * shape.entry_bytes() / kLineBytes;
   }
 
-  __device__ __forceinline__ Lines make_parcel() const {
-    __shared__ Lines earlier_routing;
-    const WantedTokens on_peer(params_, peer_, 1);
-    const MessageSizes sizes(params_.shape, on_peer);
-    const Lines places_size = ceil_div(on_peer.rows * sizeof(RowPlace), kLineBytes);
-    if (threadIdx.x == 0) earlier_routing = atomicAdd(&mailbox().packed_routing, sizes.routing + places_size);
-    const WantedTokens on_node(params_, first_peer_, forwarding_.node_size);
-
-    const Lines routing = end_of(on_node) + earlier_routing;
-    RowPlace* const places = advance<RowPlace>(bundle_, routing + sizes.routing);
-    const auto on_row = [&](uint32_t row, int token) { places[row] = on_node.row_of(token); };
-    const uint32_t first_return_row =
-        on_peer.rows ? write_routing(params_, peer_, advance(bundle_, routing), on_row) : 0;
-    if (threadIdx.x == 0) {
-      const Words<uint64_t> header = header_words(epoch_, {params_.shape.signature, sizes.entries});
-      *advance<Parcel>(bundle_, peer_ - first_peer_) = {
-          {header, first_return_row, own_global_scale(window_, epoch_)},
-          routing,
-          sizes.routing,
-          sizes.whole,
-          params_.row_size,
-          !is_masked(window_, kDispatch, peer_),
-          0};
-    }
-    return end_of(on_node);
+  // The handle needs the routing even if the bundle is not sent.
+  __device__ __forceinline__ void make_parcel(int on_node, uint32_t earlier_choices, bool is_sent) const {
+    const NodeSums& sums = params_.wait.sums;
+    const int peer = first_peer_ + on_node;
+    const uint32_t earlier_on_node = choices_below(params_, peer) - earlier_choices;
+    const uint32_t first_node_row = first_return_row_after(params_, earlier_choices);
+    const Lines routing = routing_offset(on_node, earlier_on_node);
+    const auto on_token = [&](int token, unsigned theirs, uint32_t row) {
+      const unsigned on_any = choices_on_node(token);
+      if (!on_any || !is_sent) return;
+      const uint32_t node_row = wanted_.row_of(token);
+      bundle_.places(head_)[node_row * node_size_ + on_node] = theirs ? row : kNoPlace;
+      for (unsigned rest = sums.most_terms ? theirs : 0; rest; rest &= rest - 1) {
+        const int k = __ffs(rest) - 1;
+        sums.sum_rows[token * params_.shape.topk.value + k] =
+            k == answered_among(params_, on_any) ? first_node_row + node_row : Sent::kSummed;
+      }
+    };
+    char* const place = is_sent ? advance(bundle_.start, routing) : outbox_of(params_, forwarding_.remote_index(peer, window_.rank));
+    const MessageSizes sizes = MessageRouting(params_, peer, first_node_row + earlier_on_node, place).write(on_token);
+    if (threadIdx.x != 0 || !is_sent) return;
+    MessageHeader header = message_header_of(params_, epoch_, sizes.entries, first_node_row + earlier_on_node);
+    if (sums.most_terms) header.first_summed_row = earlier_on_node;
+    bundle_.parcel(on_node) = {header, routing, sizes.routing, !is_masked(window_, kDispatch, peer)};
   }
 
   // A whole warp calls it.
-  __device__ __forceinline__ void put_if_last(Lines rows_end) const {
-    const uint32_t items = forwarding_.node_size * params_.parts;
-    Lines size = 0;
-    if (lane_index() == 0 && ptx::count_arrival(&mailbox().packed_items) + 1 == items) {
-      size = rows_end + atomicExch(&mailbox().packed_routing, 0);
-      ptx::store_relaxed(&mailbox().packed_items, 0u);
-      params_.network.mailboxes[mailbox_index(forwarder_, kDispatch)].bytes_sent +=
-          uint64_t{size} * kLineBytes;
-    }
-    if (!(size = __shfl_sync(kAllLanes, size, 0))) return;
+  __device__ __forceinline__ void put_if_last() const {
+    if (!is_last_part(&forwarding_.mailboxes[forwarder_].packed_parts, params_.parts)) return;
+    const size_t bytes = size_t{routing_offset(node_size_, wanted_.choices)} * kLineBytes;
+    if (lane_index() == 0) params_.wait.network.mailboxes[mailbox_index(forwarder_, kDispatch)].bytes_sent += bytes;
     const int slot = slot_of(epoch_);
     const Lines landing = forwarding_.landing(slot, forwarding_.remote_node(window_.rank, forwarder_));
-    Link(window_).warp_start_put_and_set(forwarder_, advance(window_.base, landing), bundle_,
-                                         size_t{size} * kLineBytes,
+    Link(window_).warp_start_put_and_set(forwarder_, advance(window_.base, landing), bundle_.start, bytes,
                                          &forwarding_.mailboxes[window_.rank].bundles[slot], epoch_);
   }
 
@@ -97,18 +98,22 @@ class BundleItem {
   const Window& window_;
   const Forwarding& forwarding_;
   const Epoch epoch_;
-  const int part_, peer_, first_peer_, forwarder_;
-  char* const bundle_;
+  const int part_, node_size_, forwarder_, first_peer_;
+  const Bundle bundle_;
+  const WantedTokens wanted_;
+  const BundleHead head_;
 };
 
-// The wait kernel has seen the credit of every rank that the bundles are for.
 template <typename Link>
 __device__ __forceinline__ void put_bundles(const PutDispatch& params) {
-  ptx::follow_previous_kernel();
-  const Epoch epoch = *params.handle.epoch;
+  const Epoch epoch = start_put<Link, kDispatch>(params.wait);
+  const Forwarding& forwarding = params.wait.network.forwarding;
+  // Each node starts at the next one, so that they do not all crowd one NIC.
+  const int own_node = params.wait.window.rank / forwarding.node_size;
 #pragma unroll 1
-  for (int item = blockIdx.x; item < params.network.remote_peers * params.parts; item += gridDim.x)
-    BundleItem<Link>(params, epoch, item).run();
+  for (int item = first_put_item(); item < forwarding.remote_nodes * params.parts; item += gridDim.x)
+    BundlePart<Link>(params, epoch, (item / params.parts + own_node) % forwarding.remote_nodes, item % params.parts)
+        .run();
 }
 
 }  // namespace ll_ep::internode_ll

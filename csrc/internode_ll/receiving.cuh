@@ -44,12 +44,10 @@ __device__ __forceinline__ void close_receive(const Params& params, const EntryL
   if (uniform_warp_index() >= peer_warps(window)) return;
   const int source = min(static_cast<int>(threadIdx.x), window.ranks - 1);
   const uint32_t first = list.start_of(source);
-  uint32_t rows = list.entries_of(source);
+  const uint32_t count = list.entries_of(source);
   if (source != threadIdx.x) return;
-  char* const inbox = advance(window.base, window.inbox(slot_of(epoch), source));
-  if (rows && params.shape.is_weighted) rows = params.shape.entry(inbox, rows - 1).row() + 1;
   handle.remote_routes[source].first = first;
-  handle.remote_routes[source].count = rows;
+  handle.remote_routes[source].count = count;
 }
 
 // Runs a receive of either layout. `Layout` has copy_stamped_rows(), copy_flagged_rows(), finish() and

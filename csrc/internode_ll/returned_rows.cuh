@@ -43,6 +43,7 @@ class SingleRow {
 };
 
 // Some runs of 32 vectors, each summed over the rows that the warp's lanes name.
+template <typename Pair>
 class SummedPiece {
  public:
   // The sum has `terms` terms. Their rows and weights are those of the lanes from `first_lane` on.
@@ -64,11 +65,10 @@ class SummedPiece {
         const float weight = __shfl_sync(kAllLanes, weight_, at.lane);
         const uint32_t pairs[kPairs] = {held_[i].x, held_[i].y, held_[i].z, held_[i].w};
 #pragma unroll
-        for (int j = 0; j < kPairs; ++j) sums[j] = add_product(sums[j], Bf16Pair::unpack(pairs[j]), weight);
+        for (int j = 0; j < kPairs; ++j) sums[j] = add_product(sums[j], Pair::unpack(pairs[j]), weight);
         const int vector = at.run * kWarpSize + lane_index();
         if (!step(at)) continue;
-        const uint4 rounded{Bf16Pair::pack(sums[0]), Bf16Pair::pack(sums[1]), Bf16Pair::pack(sums[2]),
-                            Bf16Pair::pack(sums[3])};
+        const uint4 rounded{Pair::pack(sums[0]), Pair::pack(sums[1]), Pair::pack(sums[2]), Pair::pack(sums[3])};
         visit(vector < row_vectors_ ? rounded : uint4{}, vector, vector < row_vectors_);
         if (at.run == end_run_) return;
 #pragma unroll
@@ -117,7 +117,7 @@ class SummedPiece {
 // each has as much to load as a single row has.
 class WeightedSum {
  public:
-  using Piece = SummedPiece;
+  using Piece = SummedPiece<Bf16Pair>;
 
   // The lanes take the routes on either side, so that no load waits to learn where the token's begin.
   __device__ __forceinline__ void fetch(const CombineSend& params, uint32_t index) {

@@ -12,7 +12,7 @@ namespace ll_ep::internode_ll {
 // In place of a format, for rows that travel as they are.
 struct Unchanged {};
 
-// Such rows need no work on their way, so a remote peer's are put straight from the experts' output.
+// Such rows need no work on their way.
 template <typename Encoded, typename Rows>
 constexpr bool kIsPlain = std::is_same_v<Encoded, Unchanged> && std::is_same_v<Rows, SingleRow>;
 
@@ -23,14 +23,6 @@ constexpr int warps_to_ready(bool is_weighted) { return is_weighted ? kSummingWa
 
 template <typename Rows>
 constexpr int kWarpsToReady = warps_to_ready(std::is_same_v<Rows, WeightedSum>);
-
-// Null, unless the route's peer is remote and its rows have to be readied before they are put.
-__device__ __forceinline__ char* waiting_place(const CombineSend& params, const Route& route) {
-  if (!params.remote_rows || !params.window.topology().is_remote[route.rank]) return nullptr;
-  const uint64_t row = uint64_t{params.handle.remote_routes[route.rank].first} + route.return_row;
-  return row < params.shape.max_routes ? params.remote_rows + row * params.shape.row_size * kLineBytes
-                                       : nullptr;
-}
 
 template <typename Encoded, typename Piece>
 __device__ __forceinline__ void return_in_cells(const CombineSend& params, const Send& send,
@@ -57,21 +49,18 @@ template <typename Encoded, typename Rows>
 __device__ __forceinline__ void return_stamped(const CombineSend& params, const Send& send,
                                                const Route& route, typename Rows::Piece& piece) {
   const Window& window = params.window;
-  const bool same_node = send.is_live(route.rank);
+  const bool is_live = send.is_live(route.rank);
   const Lines place =
       window.combine_rows(slot_of(send.epoch), window.rank) + route.return_row * params.shape.row_size;
-  if constexpr (kIsPlain<Encoded, Rows>) {
-    if (same_node) piece.store(send.on(window, route.rank, place));
-  } else if (char* const row =
-                 same_node ? send.on(window, route.rank, place) : waiting_place(params, route)) {
-    if constexpr (std::is_same_v<Encoded, Unchanged>) {
-      piece.store(row);
-    } else {
-      piece.for_each([&](uint4 values, unsigned vector, bool exists) {
-        const Encoded encoded = Encoded::encode({values.x, values.y, values.z, values.w});
-        if (exists) encoded.store(row, vector, params.shape.hidden);
-      });
-    }
+  if (!is_live) return;
+  char* const row = send.on(window, route.rank, place);
+  if constexpr (std::is_same_v<Encoded, Unchanged>) {
+    piece.store(row);
+  } else {
+    piece.for_each([&](uint4 values, unsigned vector, bool exists) {
+      const Encoded encoded = Encoded::encode({values.x, values.y, values.z, values.w});
+      if (exists) encoded.store(row, vector, params.shape.hidden);
+    });
   }
 }
 

@@ -15,8 +15,8 @@ class SentCall {
   using Receive =
       std::variant<Received, DispatchRecv, TokenRecv, CompactRecv, CombineRecv, BiasedCombineRecv>;
 
-  SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, Expected expected)
-      : endpoint_(endpoint), receive_(receive), epoch_(epoch), expected_(expected) {}
+  SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, Expected expected, const NodeSums& sums = {})
+      : endpoint_(endpoint), receive_(receive), epoch_(epoch), expected_(expected), sums_(sums) {}
 
   // For a token-major combine that was sent as deferred.
   void add_biases(Address first, Address second) {
@@ -34,7 +34,8 @@ class SentCall {
   void launch(Address stream, const Params& params) const {
     constexpr Phase kPhase =
         std::is_base_of_v<CombineRecv, Params> ? Phase::kCombineReceive : Phase::kDispatchReceive;
-    endpoint_.wait_for_peers(stream, kPhase, params.handle, epoch_, expected_, params.waited_ns);
+    if (endpoint_.has_peer_waiter())
+      endpoint_.launch_wait(stream, endpoint_.wait_of(kPhase, params.handle, epoch_, expected_, sums_, params.waited_ns));
     launch_receive(endpoint_.on(stream), params);
   }
 
@@ -58,6 +59,7 @@ class SentCall {
   Receive receive_;
   Epoch* epoch_;
   Expected expected_;
+  NodeSums sums_;
 };
 
 }  // namespace ll_ep::internode_ll

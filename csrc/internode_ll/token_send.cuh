@@ -130,8 +130,9 @@ __device__ __forceinline__ void send_picks(const TokenSend& params, const Send& 
   const uint32_t index = token * params.shape.topk.value + lane_index();
   const Pick blank{-1, static_cast<uint16_t>(token), 0.0f};
   const Pick pick{static_cast<int16_t>(expert), blank.token, weight};
-  const int16_t answered_by = is_bad ? Ids::kInvalid : (choices.comes_back() ? pick : blank).expert;
-  params.handle.sent[index] = {answered_by, 0, choices.return_row(params, index, token)};
+  const int answered_by = is_bad ? Ids::kInvalid : choices.comes_back() ? expert : -1;
+  if (peer < 0 || !send.is_remote(peer))
+    params.handle.sent[index] = {answered_by, choices.return_row(params, index, token)};
   Choices::keep(params, index, id);
   const Lines picks = window.inbox(slot_of(send.epoch), 0) + window.rank * params.places.source_size;
   Cell* const cell = params.cells.entry<Pick>(own_inbox(window, params.cells, send), index);

@@ -1,9 +1,49 @@
 // Which of this rank's tokens go to some remote ranks. Each block that packs them works that out for itself.
 #pragma once
 
-#include "internode_ll/message_routing.cuh"
+#include "common/block_sum.cuh"
+#include "internode_ll/parameters.h"
 
 namespace ll_ep::internode_ll {
+
+__device__ __forceinline__ int expert_of(const PutDispatch& params, uint32_t choice) {
+  return params.ids.narrow(params.ids.load(choice));
+}
+
+// A bit for each of a token's choices whose expert is on one of these ranks.
+__device__ __forceinline__ unsigned choices_on(const PutDispatch& params, int token, int first_rank,
+                                               int ranks) {
+  const Shape& shape = params.shape;
+  const unsigned first_expert = shape.experts.first_of(first_rank);
+  const unsigned experts = shape.experts.first_of(first_rank + ranks) - first_expert;
+  unsigned theirs = 0;
+  if (token >= params.tokens) return theirs;
+#pragma unroll 8
+  for (int k = 0; k < shape.topk.value; ++k)
+    theirs |= unsigned{expert_of(params, token * shape.topk.value + k) - first_expert < experts} << k;
+  return theirs;
+}
+
+// One row that answers several choices counts as that of the first, or as in compact_answers.cuh, the last.
+__device__ __forceinline__ int answered_among(const PutDispatch& params, unsigned choices) {
+  return params.is_compact ? kWarpSize - 1 - __clz(choices) : __ffs(choices) - 1;
+}
+
+// Of a token's choices on one rank, one for each expert, or if the rank answers them all at once, one in all.
+__device__ __forceinline__ unsigned answered_choices(const PutDispatch& params, int token, unsigned theirs) {
+  const Shape& shape = params.shape;
+  if (!(theirs & (theirs - 1))) return theirs;
+  if (shape.is_token_major() && !shape.returns_per_expert) return 1u << answered_among(params, theirs);
+  const auto expert = [&](int k) { return expert_of(params, token * shape.topk.value + k); };
+  unsigned answered = 0;
+  while (theirs) {
+    const int k = answered_among(params, theirs);
+    answered |= 1u << k;
+    for (unsigned rest = theirs; rest; rest &= rest - 1)
+      if (expert(__ffs(rest) - 1) == expert(k)) theirs &= ~(rest & -rest);
+  }
+  return answered;
+}
 
 // The tokens keep their order, so counting bits turns a token into its packed row and back. A block has one
 // at a time.
@@ -11,14 +51,12 @@ class WantedTokens {
  public:
   uint32_t rows = 0, choices = 0;
 
-  // The whole block calls it.
-  __device__ __forceinline__ WantedTokens(const PutDispatch& params, int first_rank, int ranks)
-      : word_count_(ceil_div(params.tokens, kWarpSize)) {
-    __shared__ Word wanted_words[kWords];
-    words_ = wanted_words;
-    for (int token = threadIdx.x; token - static_cast<int>(threadIdx.x) < params.tokens;
-         token += blockDim.x) {
-      const unsigned theirs = choices_of(params, token, first_rank, ranks);
+  // The whole block calls it. `choices_of(token)` has a bit for each choice that counts.
+  template <typename ChoicesOf>
+  __device__ __forceinline__ WantedTokens(int tokens, ChoicesOf choices_of)
+      : words_(shared_words()), word_count_(ceil_div(tokens, kWarpSize)) {
+    for (int token = threadIdx.x; token - static_cast<int>(threadIdx.x) < tokens; token += blockDim.x) {
+      const unsigned theirs = choices_of(token);
       const BlockSum sums = block_sum((theirs != 0) << 16 | __popc(theirs));
       const unsigned bits = __ballot_sync(kAllLanes, theirs);
       if (lane_index() == 0) words_[token / kWarpSize] = {bits, rows + (sums.before >> 16)};
@@ -33,16 +71,14 @@ class WantedTokens {
     return word.first_row + __popc(word.bits & ((1u << token % kWarpSize) - 1));
   }
 
+  // A whole warp calls it.
   __device__ __forceinline__ uint32_t token_of(uint32_t row) const {
     uint32_t index = 0;
     for (uint32_t span = word_count_; span > 1; span -= span / 2)
       if (words_[index + span / 2].first_row <= row) index += span / 2;
     const Word word = words_[index];
-    uint32_t bit = 0;
-#pragma unroll
-    for (uint32_t step = kWarpSize / 2; step; step /= 2)
-      if (word.first_row + __popc(word.bits & ((1u << (bit + step)) - 1)) <= row) bit += step;
-    return index * kWarpSize + bit;
+    const bool is_past = word.first_row + __popc(word.bits & lanes_below()) > row;
+    return index * kWarpSize + kWarpSize - 1 - __popc(__ballot_sync(kAllLanes, is_past));
   }
 
  private:
@@ -51,30 +87,13 @@ class WantedTokens {
   };
   static constexpr int kWords = kMaxTokens / kWarpSize;
 
+  __device__ __forceinline__ static Word* shared_words() {
+    __shared__ Word wanted_words[kWords];
+    return wanted_words;
+  }
+
   Word* words_;
   uint32_t word_count_;
 };
-
-// The sizes of a dispatch's packed message for the peer that wants these tokens.
-struct MessageSizes {
-  uint32_t entries;
-  Lines routing, whole;
-
-  __device__ __forceinline__ MessageSizes(const Shape& shape, const WantedTokens& wanted)
-      : entries(shape.is_token_major() ? wanted.rows : wanted.choices),
-        routing(entries ? shape.packed_rows_offset(entries) : 0),
-        whole(routing + wanted.rows * shape.row_size) {}
-};
-
-// The send has posted the global scale to this rank as to any same-node one.
-__device__ __forceinline__ uint32_t own_global_scale(const Window& window, Epoch epoch) {
-  return window.mailboxes[mailbox_index(window.rank, kDispatch)].global_scales[slot_of(epoch)];
-}
-
-// It has also left the encoded rows in this rank's own inbox.
-__device__ __forceinline__ char* encoded_rows(const PutDispatch& params, Epoch epoch) {
-  const Window& window = params.window;
-  return advance(window.base, window.inbox(slot_of(epoch), window.rank) + params.shape.rows_offset);
-}
 
 }  // namespace ll_ep::internode_ll

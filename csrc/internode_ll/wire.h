@@ -100,7 +100,7 @@ struct Shape {
     return dispatch_is_whole ? signature : kLostDispatchSignature;
   }
 
-  bool has_scales() const { return scale_words; }
+  LL_EP_PORTABLE bool has_scales() const { return scale_words; }
   // Whether a combine compresses or sums rows on their way.
   bool readies_returned_rows() const { return has_scales() || is_weighted; }
 
@@ -111,10 +111,13 @@ struct Shape {
     return advance<WeightedEntry>(inbox, entries_offset)[position];
   }
 
-  LL_EP_PORTABLE Lines packed_rows_offset(uint32_t entries) const {
+  // A token-major one is all of a token's picks.
+  LL_EP_PORTABLE uint32_t entry_bytes() const {
     static_assert(sizeof(Entry) == sizeof(Pick) && sizeof(WeightedEntry) == 2 * sizeof(Entry));
-    return entries_offset +
-           ceil_div(entries * (is_token_major() ? topk.value : 1 + is_weighted), kLineBytes / sizeof(Entry));
+    return sizeof(Entry) * (is_token_major() ? topk.value : 1 + is_weighted);
+  }
+  LL_EP_PORTABLE Lines packed_rows_offset(uint32_t entries) const {
+    return entries_offset + ceil_div(entries * entry_bytes(), kLineBytes);
   }
 
   // Quantised rows are less aligned where hidden is not a multiple of 32.
@@ -142,8 +145,7 @@ struct alignas(8) Sent {
   // In `return_row`, where the expert's row is summed into that of an earlier choice.
   static constexpr uint32_t kSummed = ~0u;
 
-  int16_t expert;  // Whose row comes back for it, or -1. Ids::kInvalid for a token-major bad id.
-  uint16_t place;  // As in its Entry.
+  int expert;  // Whose row comes back for it, or -1. Ids::kInvalid for a token-major bad id.
   uint32_t return_row;
 };
 
@@ -156,11 +158,12 @@ struct alignas(16) Route {
   uint32_t return_row;
 };
 
-// Where the routes to one remote peer start, how many rows return to it, and where those go.
+// The routes to one remote peer, and the rows that return to it.
 struct RemoteRoutes {
-  uint32_t first;
-  uint32_t count;
-  uint32_t first_return_row;
+  uint32_t first, count;
+  uint32_t first_return_row, first_summed_row;  // As in its MessageHeader.
+  // If this rank sums its node's rows for that peer.
+  uint32_t node_rows, first_node_return_row;
 };
 
 // What a dispatch leaves on the device for its hook and for combine.

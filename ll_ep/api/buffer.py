@@ -72,6 +72,7 @@ class Buffer:
         timeout_s: float = 300.0,
         max_sms: int | None = None,
         ranks_per_node: int | None = None,
+        allow_multiple_reduction: bool = False,
     ) -> None:
         """
         Args:
@@ -90,6 +91,7 @@ class Buffer:
             timeout_s: The longest wait for a peer, after which `PeerTimeout` is raised.
             max_sms: The most SMs that one kernel occupies. By default, all.
             ranks_per_node: Take each run of this many ranks for a node, even within one machine.
+            allow_multiple_reduction: Let a low-latency combine sum within a node first, and round once more.
         """
         num_nvl_bytes = int(num_nvl_bytes or 0)  # Programs write 1e9.
         for name, size in (("num_nvl_bytes", num_nvl_bytes), ("num_rdma_bytes", num_rdma_bytes)):
@@ -99,7 +101,7 @@ class Buffer:
             ranks_per_node, num_qps_per_rank, allow_nvlink_for_low_latency_mode, allow_mnnvl or use_fabric
         )
         nbytes = num_rdma_bytes if low_latency_mode else max(num_nvl_bytes, 1)
-        settings = Settings.checked(nbytes, device, backend, timeout_s, max_sms, enable_shrink, links)
+        settings = Settings.checked(nbytes, device, backend, timeout_s, max_sms, enable_shrink, links, allow_multiple_reduction)
         rendezvous = Rendezvous(group, comm, timeout_s)
         within("the number of ranks", rendezvous.ranks, 1, MAX_RANKS, "use a buffer per subgroup")
         rendezvous = rendezvous.attempt("buffer")

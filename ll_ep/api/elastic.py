@@ -76,6 +76,7 @@ class _V2Buffer:
             allow_mnnvl=True,
             explicitly_destroy=explicitly_destroy,
             timeout_s=timeout_s,
+            allow_multiple_reduction=allow_hybrid_mode and allow_multiple_reduction,
             **options,
         )
         buffer._normal.num_rdma_bytes = normal_bytes

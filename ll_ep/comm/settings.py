@@ -47,6 +47,7 @@ class Settings:
     max_sms: int | None
     shrink: bool = False
     links: Links = Links()
+    sums_within_nodes: bool = False
 
     @property
     def timeout_ns(self) -> int:
@@ -66,6 +67,7 @@ class Settings:
         max_sms: int | None,
         shrink: bool,
         links: Links,
+        sums_within_nodes: bool,
     ) -> Settings:
         if not 0 < timeout_s < math.inf:
             raise ValueError(f"timeout_s is {timeout_s}, but must be a positive, finite number of seconds")
@@ -78,7 +80,7 @@ class Settings:
         chosen = _full_device(device)
         if backend == "cuda" and chosen.type != "cuda":
             raise ValueError(f"backend='cuda' needs a CUDA device, not {chosen}: leave backend out")
-        return Settings(int(nbytes), chosen, backend, timeout_s, max_sms, bool(shrink), links)
+        return Settings(int(nbytes), chosen, backend, timeout_s, max_sms, bool(shrink), links, bool(sums_within_nodes))
 
 
 def _full_device(device: torch.device | str | int | None) -> torch.device:
@@ -105,6 +107,7 @@ def agree(rendezvous: Rendezvous, settings: Settings, low_latency_mode: bool) ->
         "ranks_per_node": settings.links.ranks_per_node,
         "allow_nvlink_for_low_latency_mode": settings.links.nvlink,
         "allow_mnnvl or use_fabric": settings.links.fabric,
+        "allow_multiple_reduction": settings.sums_within_nodes,
     }
     sizes, *choices = zip(*rendezvous.gather((settings.nbytes, *shared.values())), strict=True)
     for name, values in zip(shared, choices, strict=True):

@@ -76,8 +76,9 @@ class CudaBackend(Backend):
             region, settings.timeout_ns, layout, settings.device.index, settings.usable_sms
         )
         if region.network is not None and region.remote_peers:
-            kernels = region.network.load(NETWORK_SOURCE, NETWORK_KERNELS)
-            endpoint.connect(layout, Stages.of(layout, region.nodes, region.rank), kernels)
+            kernels = region.network.load(NETWORK_SOURCE, NETWORK_KERNELS, _kernels.MOST_PUT_SHARED_BYTES)
+            stages = Stages.of(layout, region.nodes, region.rank)
+            endpoint.connect(layout, stages, kernels, settings.sums_within_nodes)
         return endpoint
 
     def kernels_for(self, plan: Plan) -> tuple[_kernels.Plan, HandleViews]:
@@ -241,7 +242,6 @@ class CudaBackend(Backend):
         x = vector_rows(self._out_of_slots(x))
         epoch = self.empty((1,), (1,), torch.int64) if routing.has_combined else None
         routing.has_combined = True
-        remote_rows = self.empty((room,), (1,), torch.uint8) if (room := kernels.remote_rows_bytes) else None
         ids = weights = None
         copies: list[Copy] = []  # As in DeepEP, it is the receive that reads the ids and weights.
         if choices:
@@ -257,11 +257,11 @@ class CudaBackend(Backend):
             x.data_ptr(),
             plan.shape.expert_rows * x.stride(1) if plan.shape.is_token_major else x.stride(0),
             x.stride(1),
-            address_of(remote_rows),
             address_of(ids),
             ids is not None and ids.dtype is torch.int64,
             address_of(weights),
             sums.data_ptr(),
+            deferred,
             deferred or bool(copies or biases),
             spoils_out,
             *counter_place(waited_ns),

@@ -195,7 +195,6 @@ class Stages:
     combine_stage_bytes: int
     node_size: int  # Zero if there are no bundles.
     remote_nodes: int
-    forwarded_parts: int
     bundles_offset: int
     bundle_bytes: int
 
@@ -224,7 +223,6 @@ class Stages:
             _share(layout.staging_bytes, remote_peers * parts),
             has_bundles * size,
             remote_nodes,
-            max(parts // 2, 1),
             bundles_offset,
             bundle_bytes,
         )

@@ -117,7 +117,7 @@ class UsualCalls:
         """`checked` has the rows, ids, weights and sums."""
         kernels = self._backend.kernels_for(plan)[0]
         context = self._context_if_new(backends, options, plan, checked, checked[2])
-        if context is None or kernels.remote_rows_bytes:
+        if context is None:
             return
         adopt = partial(_adopt, self._backend.streams, (0,), None)
         fields = CombineFields(context, kernels, self._combines, adopt, counter_place(waited))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 ARCHITECTURES: tuple[int, ...]
 HANDLE_HEAD_BYTES: int
+MOST_PUT_SHARED_BYTES: int
 
 class Endpoint:
     # A field of each mailbox: the bytes from the buffer's start to the first, and from each to the next.
@@ -17,7 +18,7 @@ class Endpoint:
     def __init__(
         self, region: object, timeout_ns: int, layout: object, device: int, max_sms: int, /
     ) -> None: ...
-    def connect(self, layout: object, stages: object, kernels: list[int], /) -> None: ...
+    def connect(self, layout: object, stages: object, kernels: list[int], may_sum: bool, /) -> None: ...
 
 class HandleLayout:
     nbytes: int
@@ -30,7 +31,6 @@ class SentCall:
 
 class Plan:
     handles: HandleLayout
-    remote_rows_bytes: int
     def __init__(self, endpoint: Endpoint, shape: object, wire: object, scales: object, /) -> None: ...
     def has_flags(self, tokens: int, is_deferred: bool, /) -> bool: ...
     def has_bundles(self, tokens: int, /) -> bool: ...
@@ -111,11 +111,11 @@ class Plan:
         x: int,
         expert_stride: int,
         row_stride: int,
-        remote_rows: int,
         ids: int,
         wide_ids: bool,
         weights: int,
         out: int,
+        has_hook: bool,
         is_deferred: bool,
         spoils_out: bool,
         waited: int,

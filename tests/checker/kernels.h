@@ -9,7 +9,7 @@ namespace checker {
 
 // A program has a letter per kernel: D and C send, d and c receive the older pending call, and e receives
 // the newer pending dispatch. x forgets the older pending dispatch, as when its hook is never run.
-// Where there are remote peers, G and H are the sends' wait kernels, and S and T pack and put.
+// Where there are remote peers, G and H wait for their credits, and S and T pack and put, ahead of the sends.
 struct Scenario {
   std::string program;
   std::string nodes;  // A character per rank.
@@ -221,7 +221,7 @@ class Kernel {
                           0, payload(peer, rank_, epoch, line));
         if (apart) remote_.link.post(Message::kSignalAlone, peer, remote_.counter(kind_, epoch), 1);
       }
-      if (last_round) remote_.post_message_header(kind_, peer, epoch, {1, uint32_t(epoch)}, 0, lines);
+      if (last_round) remote_.post_message_header(kind_, peer, epoch, {header_words(epoch, {1, uint32_t(epoch)})}, lines);
     });
     if (!last_round) return enter(kWrite);
     end();

@@ -13,7 +13,7 @@ class LowLatency {
       : scenario_{"", nodes, fault} {
     for (const char letter : program) {
       const bool gated = scenario_.has_remote_peers() && (letter == 'D' || letter == 'C');
-      scenario_.program += !gated ? std::string(1, letter) : letter == 'D' ? "GDS" : "HTC";
+      scenario_.program += !gated ? std::string(1, letter) : letter == 'D' ? "GSD" : "HTC";
     }
   }
 

@@ -31,14 +31,14 @@ WITHIN_A_GPU = {
     r"__syncwarp\(\)": {"deleted": NOTHING},
 }
 OVER_A_NETWORK = {
-    r"__syncthreads_or\(is_live\)": {"only a vote": "gpu::any_in_block(is_live, false)"},
+    rf"wait_until_opened<k\w+>{ADDRESS}": {"not awaited": "__syncthreads()"},
     r"__threadfence\(\)": {"deleted": NOTHING},
     rf"ptx::count_arrival{ADDRESS}": {"relaxed": r"atomicAdd(\1, 1)"},
     r"nvshmem_uint64_test\(as_word\(word\), NVSHMEM_CMP_EQ, value\)": {
         "a plain load": "ptx::load_relaxed(word) == value"
     },
     r"Link\(window_\)\.equals\(.*, epoch\)": {"not tested": "true"},
-    rf"link\.has_reached{ADDRESS}|message\.wait_for_credit\(\)": {"not awaited": "true"},
+    rf"(?:link|Link\(window_\))\.has_reached{ADDRESS}": {"not awaited": "true"},
     rf"protocol_\.link\.block_put{ADDRESS}": {"not blocking": r"protocol_.link.block_start_put(\1)"},
 }
 FLAG_CHECKS = {

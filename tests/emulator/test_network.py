@@ -2,21 +2,23 @@
 
 import mmap
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from ll_ep.common.errors import Cause
 from ll_ep.common.formats import Format, RowOrder
 
 from .low_latency.build import NETWORK_FILES, SOURCES
 from .low_latency.cluster import DISPATCH, Cluster, ExpertTrip, TokenTrip
 from .low_latency.compact_trip import LAYOUTS, CompactTrip
 from .low_latency.network_programs import (
+    SUMMING,
     any_calls,
     hooks_in_opposite_orders,
     more_rows_than_the_stages_hold,
     nodes,
+    sums_again_and_again,
 )
 from .test_low_latency import PROGRAMS, round_trips
 
@@ -66,6 +68,26 @@ def test_a_message_that_outgrows_its_stages_goes_in_rounds(kernels):
     assert cluster.run() is None
 
 
+@pytest.mark.parametrize("wire_format", [Format.BF16, Format.FP8, Format.LOGFMT])
+def test_rows_that_are_longer_than_a_stage_come_as_on_one_node(kernels, wire_format):
+    sums = []
+    for node_size in (2, 1):
+        cluster = Cluster(kernels, 2, node_size=node_size, hidden=2304, cap=2, finds_races=False)
+        if node_size == 1:
+            cluster.connect(replace(cluster.stages, parts=2, dispatch_stage_bytes=640, combine_stage_bytes=896))
+        ExpertTrip(cluster, Format.FP8).receive()
+        trip = ExpertTrip(cluster, is_weighted=True).receive().combine(wire_format=wire_format).receive()
+        assert cluster.run() is None
+        sums.append(trip.sums.clone())
+    assert sums[0].any() and torch.equal(*sums)
+
+
+def test_a_weighted_combine_finds_its_rows_among_many_routes(kernels):
+    cluster = nodes(kernels, 2, 1, cap=70, hidden=8, experts=16, topk=12, finds_races=False)
+    ExpertTrip(cluster, is_weighted=True).receive().combine().finish()
+    assert cluster.run() is None
+
+
 @pytest.mark.parametrize(
     ("order", "is_weighted"), [(RowOrder.EXPERT_MAJOR, True), (RowOrder.TOKEN_MAJOR, False)]
 )
@@ -75,9 +97,10 @@ def test_the_largest_bundle_that_is_chosen_fits_its_room(kernels, order, is_weig
     tokens = max(filter(plan.has_bundles, range(cluster.cap + 1)))
     assert tokens < cluster.cap
     ids = torch.tensor([4, 6]).repeat(tokens, 1)  # Each token goes to both ranks of the second node.
+    send_from_rank_0(cluster, torch.full_like(ids, -1), Format.BF16, order, is_weighted=is_weighted)
+    empty_bundle = kernels.traffic_from(0)[0] // 3
     send_from_rank_0(cluster, ids, Format.BF16, order, is_weighted=is_weighted)
-    empty_bundles = 2 * 2 * 128
-    assert 0.9 < (kernels.traffic_from(0)[0] - empty_bundles) / cluster.stages.bundle_bytes <= 1
+    assert 0.9 < (kernels.traffic_from(0)[0] - 5 * empty_bundle) / cluster.stages.bundle_bytes <= 1
 
 
 def send_from_rank_0(cluster, ids, *form, **options):
@@ -129,12 +152,29 @@ def test_small_calls_go_direct(kernels):
     assert [plan.has_bundles(tokens) for tokens in (0, 1, 22, 23, 128)] == [False, False, False, True, True]
 
 
-def named_by_each(cluster):
-    assert not cluster.kernels.run(cluster.seed)
-    faults = {rank: cluster.new_faults(rank) for rank in cluster.live}
-    return {
-        rank: {each.peer for each in found if each.cause == Cause.SILENCE} for rank, found in faults.items()
-    }
+def test_a_round_trip_adds_one_kernel_to_each_phase(kernels):
+    for is_weighted in (False, True):
+        cluster = nodes(kernels, 2, 2, bundling=(0, 1), may_sum=True, hooks=False)
+        ExpertTrip(cluster, is_weighted=is_weighted).receive().combine().finish()
+        assert [kernels.queued_kernels(rank) for rank in cluster.ranks] == [8] * 4
+
+
+def test_credits_take_one_signal_for_each_node(kernels):
+    cluster = nodes(kernels, 2, 4, finds_races=False)
+    for _ in range(trips := 4):
+        ExpertTrip(cluster).receive().combine().finish()
+    assert cluster.run() is None
+    assert all(0 < kernels.traffic_from(rank)[2] < 2 * trips for rank in cluster.ranks)
+
+
+def test_a_rank_that_keeps_its_credit_is_named_and_not_its_node(kernels):
+    cluster = nodes(kernels, 2, 2, **SHORT_TIMEOUT)
+    pending = [ExpertTrip(cluster) for _ in range(2)]
+    cluster.silent = {2}
+    for trip in pending:
+        trip.receive(ranks=cluster.live)
+    ExpertTrip(cluster)
+    assert cluster.named_by_each() == {0: {2}, 1: {2}, 3: {2}}
 
 
 @pytest.mark.parametrize("idle", [(), (0, 1)], ids=["bundles", "direct"])
@@ -142,7 +182,7 @@ def test_a_silent_rank_is_named_and_not_its_forwarder_or_those_that_it_forwards_
     cluster = nodes(kernels, 2, 2, bundling=ALL, idle=idle, **SHORT_TIMEOUT)
     cluster.silent = {2}
     trips = [ExpertTrip(cluster).receive().combine().receive() for _ in range(3)]
-    assert named_by_each(cluster) == {0: {2}, 1: {2}, 3: {2}}
+    assert cluster.named_by_each() == {0: {2}, 1: {2}, 3: {2}}
     assert all(trip.sums[rank].isnan().all() for trip in trips for rank in {0, 1, 3} - set(idle))
 
 
@@ -150,7 +190,7 @@ def test_a_source_whose_direct_call_reaches_only_its_forwarder_is_named(kernels)
     cluster = nodes(kernels, 2, 2, bundling=ALL, idle=(0,), **SHORT_TIMEOUT)
     kernels.mask(cluster.endpoints[0], DISPATCH, 3)
     ExpertTrip(cluster).receive()
-    assert named_by_each(cluster) == {0: set(), 1: set(), 2: set(), 3: {0}}
+    assert cluster.named_by_each() == {0: set(), 1: set(), 2: set(), 3: {0}}
 
 
 def test_a_forwarder_that_sends_and_then_stops_is_named(kernels):
@@ -158,7 +198,7 @@ def test_a_forwarder_that_sends_and_then_stops_is_named(kernels):
     trip = ExpertTrip(cluster)
     cluster.silent = {2}
     trip.receive(ranks=cluster.live)
-    assert named_by_each(cluster) == {0: set(), 1: set(), 3: {2}}
+    assert cluster.named_by_each() == {0: set(), 1: set(), 3: {2}}
     assert trip.rows[3].isnan().all()
     trip.check_dispatch(ranks=[0, 1])
 
@@ -169,7 +209,7 @@ def test_a_rank_that_stops_anywhere_leaves_right_sums_or_nan(kernels, seed):
     trips = [kind(cluster).receive().combine().receive() for kind in (ExpertTrip, TokenTrip)]
     kernels.stop_after(lost := seed % 4, random.Random(seed).randrange(3000))
     cluster.silent = {lost}
-    assert all(lost in named for named in named_by_each(cluster).values())
+    assert all(lost in named for named in cluster.named_by_each().values())
     cluster.silent = set()
     for trip in trips:
         for rank in {0, 1, 2, 3} - {lost}:
@@ -195,13 +235,15 @@ def a_dispatch(cluster):
 )
 def test_weakening_any_ordering_or_credit_makes_a_race(kernels, edit):
     def race_in(program, size, options, edit):
-        program(cluster := nodes(kernels, 2, size, edit=edit, sms=3, timeout=100_000, **options))
+        program(cluster := nodes(kernels, 2, size, edit=edit, timeout=100_000, **{"sms": 3} | options))
         return kernels.run(cluster.seed)
 
     runs = [(more_rows_than_the_stages_hold, 1, {}), *((program, 1, {}) for program in PROGRAMS[1:3])]
     runs += [
         (ExpertTrip, 1, {"cap": 40}),
         (a_dispatch, 2, {"cap": 40, "hidden": 128, "bundling": ALL, "is_tight": True}),
+        (PROGRAMS[1], 2, {"bundling": (0, 2)}),
+        (sums_again_and_again, 2, SUMMING | {"sms": 4}),
     ]
     for seed in range(5):
         for program, size, options in runs:

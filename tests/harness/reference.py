@@ -37,8 +37,25 @@ def combine(outputs, ids, weights, experts):
     return total.masked_fill(has_bad_id(ids, experts), torch.nan).bfloat16()
 
 
-def combine_by_rank(outputs, ids, weights, experts, ranks, on_the_way=lambda rows: rows):
-    """The same where the dispatch had the weights: a rank sums its experts' rows, and rounds that sum."""
+def add_up(rows_by_rank, node_of=lambda rank: rank, on_the_way=lambda rows: rows):
+    """In FP32. Ranks for which `node_of` is alike are summed and rounded first."""
+    nodes = {}
+    for rank in rows_by_rank:
+        nodes.setdefault(node_of(rank), []).append(rank)
+    total = 0.0
+    for ranks in nodes.values():
+        rows = [rows_by_rank[rank] for rank in sorted(ranks)]
+        total = total + on_the_way(sum(row.float() for row in rows).to(rows[0].dtype)[None])[0].float()
+    return total
+
+
+def nodes_seen_from(rank, node_size):
+    """A `node_of` for which all nodes sum, except that of `rank`."""
+    return lambda peer: peer if peer // node_size == rank // node_size else peer - peer % node_size
+
+
+def combine_by_rank(outputs, ids, weights, experts, ranks, on_the_way=lambda rows: rows, node_of=lambda rank: rank):
+    """As combine() where the dispatch had the weights: a rank sums its experts' rows, and rounds that sum."""
     homes = {expert: rank for rank in range(ranks) for expert in experts_of(rank, ranks, experts)}
     total = torch.zeros_like(outputs[:, 0], dtype=torch.float32)
     for token, chosen in enumerate(ids.tolist()):
@@ -48,10 +65,8 @@ def combine_by_rank(outputs, ids, weights, experts, ranks, on_the_way=lambda row
                 terms = by_rank.setdefault(homes[expert], {})
                 row, earlier = terms.get(expert, (outputs[token, k].float(), 0))
                 terms[expert] = row, earlier + weights[token, k]
-        for terms in by_rank.values():
-            total[token] += on_the_way(sum(row * weight for row, weight in terms.values()).bfloat16()[None])[
-                0
-            ]
+        sums = {rank: sum(row * weight for row, weight in terms.values()).bfloat16() for rank, terms in by_rank.items()}
+        total[token] += add_up(sums, node_of, on_the_way)
     return total.masked_fill(has_bad_id(ids, experts), torch.nan).bfloat16()
 
 

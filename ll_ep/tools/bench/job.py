@@ -47,7 +47,7 @@ class Job:
         self.shape(ranks)
         if self.cap < max(self.tokens):
             raise ValueError(f"--cap is {self.cap}, but --tokens has {max(self.tokens)}: raise the cap")
-        Settings.checked(1, self.device, self.backend, 1, self.max_sms, False, Links())
+        Settings.checked(1, self.device, self.backend, 1, self.max_sms, False, Links(), False)
         for name in self.contenders:
             if name in built_in:
                 continue

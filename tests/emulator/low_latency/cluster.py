@@ -25,7 +25,7 @@ class Cluster:
     """The `flagged` ranks send their calls in cells. With no `hooks`, a call may be one kernel.
 
     With a `node_size`, other nodes lie behind the simulated NIC, and the `bundling` ranks send bundles.
-    The `idle` ones have no tokens, and send direct.
+    The `idle` ones have no tokens, and send direct. With `may_sum` and no hooks, the rows of a bundle return summed.
     """
 
     def __init__(
@@ -51,9 +51,11 @@ class Cluster:
         most_delay=2000,
         network_threads=64,
         is_tight=False,
+        may_sum=False,
     ):
         kernels.reset(ranks, edit, finds_races)
         self.node_size, self.bundling, self.idle = node_size or ranks, bundling, idle
+        self.may_sum = may_sum
         is_networked = self.node_size < ranks
         self.cap, self.experts, self.topk = cap, experts, topk
         self.hidden, self.flagged, self.hooks = hidden, flagged, hooks
@@ -95,7 +97,7 @@ class Cluster:
         self.stages = stages
         for rank, endpoint in enumerate(self.endpoints):
             with bundles_from(len(self.idle) if rank in self.bundling else USUAL_SAVING):
-                endpoint.connect(self.layout, stages, self.kernels.network_kernels())
+                endpoint.connect(self.layout, stages, self.kernels.network_kernels(), self.may_sum)
 
     def allocate(self, name, nbytes, alignment=LINE_BYTES, first_checked=0):
         return self.kernels.allocate(name, nbytes, alignment, first_checked)
@@ -118,6 +120,13 @@ class Cluster:
 
     def new_faults(self, rank):
         return [Fault(*fields) for fields in self.reports[rank].new_faults()]
+
+    def named_by_each(self):
+        """Runs the kernels. Returns the peers that each live rank has found silent."""
+        assert not self.kernels.run(self.seed)
+        return {
+            rank: {each.peer for each in self.new_faults(rank) if each.cause == Cause.SILENCE} for rank in self.live
+        }
 
     def run(self):
         """Returns the first race, or else checks the results and returns nothing."""
@@ -147,7 +156,7 @@ class Trip:
         self.weights = torch.rand(self.ids.shape, generator=generator)
         self.owners = torch.where(self.ids < 0, -1, self.ids // (cluster.experts // ranks))
         self.sums = cluster.zeros("combine's result", self.x.shape, torch.bfloat16)
-        self.plans, self.calls = cluster.plans(self.shape), {}
+        self.plans, self.calls, self.decliners = cluster.plans(self.shape), {}, set()
         self.handles = [cluster.zeros("a handle", [plan.handles.nbytes], torch.uint8) for plan in self.plans]
         cluster.trips.append(self)  # The kernels read its tensors later.
 
@@ -166,22 +175,30 @@ class Trip:
         self.cluster.checks.append(check or self.check_dispatch)
         return self
 
-    def combine(self, ranks=None):
-        plans = self.cluster.plans(replace(self.shape, format=Format.BF16))
+    def combine(self, ranks=None, with_hooks=(), wire_format=Format.BF16):
+        plans = self.cluster.plans(replace(self.shape, format=wire_format))
         for rank in self.cluster.live if ranks is None else ranks:
             epoch = self.cluster.zeros("a combine's epoch", [1], torch.int64)
-            room = plans[rank].remote_rows_bytes
-            remote_rows = room and self.cluster.allocate("the rows that wait to be put", room)
-            rows = self.rows[rank], self.shape.expert_rows * self.shape.hidden, self.shape.hidden, remote_rows
+            rows = self.rows[rank], self.shape.expert_rows * self.shape.hidden, self.shape.hidden
             choices = (
                 (0, False, 0) if self.shape.is_token_major else (self.ids[rank], True, self.weights[rank])
             )
-            options = self.cluster.hooks, False, 0, 0, 1 << 10, 0, 0, 1, 0
+            has_hook = self.cluster.hooks or rank in with_hooks
+            self.decliners |= {rank} if has_hook else set()
+            options = has_hook, has_hook, False, 0, 0, 1 << 10, 0, 0, 1, 0
             self.send(plans[rank].combine, rank, epoch, *rows, *choices, self.sums[rank], *options)
         return self
 
     def finish(self):
         self.receive(self.check_sums)
+
+    def node_of(self, rank):
+        """Which of the rows that return to a rank are summed within their node."""
+        cluster, size = self.cluster, self.cluster.node_size
+        node_of = reference.nodes_seen_from(rank, size)
+        may_sum = cluster.may_sum and rank in cluster.bundling
+        direct = {peer // size for peer in cluster.ranks if not may_sum or peer in self.decliners}
+        return lambda peer: peer if peer // size in direct else node_of(peer)
 
     def check_sums(self):
         for rank in self.live:
@@ -222,7 +239,7 @@ class ExpertTrip(Trip):
         outputs = self.x[rank, :, None].expand(-1, self.cluster.topk, -1)
         if self.shape.is_weighted:
             return reference.combine_by_rank(
-                outputs, ids, self.weights[rank], self.cluster.experts, len(self.cluster.ranks)
+                outputs, ids, self.weights[rank], self.cluster.experts, len(self.cluster.ranks), node_of=self.node_of(rank)
             )
         return reference.combine(outputs, ids, self.weights[rank], self.cluster.experts)
 
@@ -271,8 +288,10 @@ class TokenTrip(Trip):
             assert torch.equal(self.rows[rank][came], expected.view(torch.uint8))
 
     def expected_sums(self, rank):
-        answers = sum((self.owners[rank] == peer).any(1) for peer in self.live)
-        return (self.x[rank].float() * answers[:, None] + 0).bfloat16()
+        sums = torch.zeros(self.x[rank].shape)
+        for total, row, owners in zip(sums, self.x[rank], self.owners[rank].tolist(), strict=True):
+            total += reference.add_up({peer: row for peer in owners if peer in self.live}, self.node_of(rank))
+        return sums.bfloat16()
 
 
 def view_of(address, nbytes, dtype):

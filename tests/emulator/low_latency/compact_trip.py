@@ -112,8 +112,8 @@ class CompactTrip:
             size = len(reference.sent.ids), cluster.hidden
             self.sums[rank] = self._garbage(size, (cluster.hidden, 1), torch.bfloat16)
             epoch = cluster.zeros("a combine's epoch", [1], torch.int64).data_ptr()
-            sent = y.data_ptr(), shape.expert_rows * shape.hidden, shape.hidden, 0, 0, False, 0
-            options = cluster.hooks or bias_count > 0, False, 0, 0, 1 << 10, 0, 0, 1, 0
+            sent = y.data_ptr(), shape.expert_rows * shape.hidden, shape.hidden, 0, False, 0
+            options = cluster.hooks, cluster.hooks or bias_count > 0, False, 0, 0, 1 << 10, 0, 0, 1, 0
             self.calls[rank] = call = self._kernels(rank, shape).combine(
                 *self.handles[rank], epoch, *sent, self.sums[rank].data_ptr(), *options
             )

@@ -21,6 +21,9 @@ KINDS = (
 )
 
 
+SUMMING = {"bundling": range(64), "may_sum": True, "hooks": False}
+
+
 def nodes(kernels, count, size, **options):
     return Cluster(kernels, count * size, node_size=size, **{"experts": 2 * count * size} | options)
 
@@ -43,6 +46,11 @@ def more_rows_than_the_stages_hold(cluster):
     ExpertTrip(cluster).receive().combine().finish()
 
 
+def sums_again_and_again(cluster):
+    for kind in (*KINDS[1:], TokenTrip):
+        kind(cluster).receive().combine().finish()
+
+
 def any_calls(kernels, count, size, seed, pairs=2):
     """Pairs of round trips in flight. Each rank has its own order of hooks. Returns how many have run."""
     draw = random.Random(seed)
@@ -58,6 +66,8 @@ def any_calls(kernels, count, size, seed, pairs=2):
         topk=draw.randint(1, 5),
         bundling=[rank for rank in range(count * size) if draw.random() < 0.7],
         most_delay=draw.choice((0, 2000, 10_000)),
+        may_sum=draw.random() < 0.7,
+        hooks=False,
     )
     for _ in range(pairs):
         trips = [draw.choice(KINDS)(cluster) for _ in range(2)]
@@ -67,7 +77,8 @@ def any_calls(kernels, count, size, seed, pairs=2):
                     trip.calls[rank].receive(rank)
             cluster.checks += [getattr(trip, check) for trip in trips]
             if check == "check_dispatch":
-                trips = [trip.combine() for trip in draw.sample(trips, 2)]
+                with_hooks = [draw.sample(cluster.ranks, draw.choice((0, 0, 1, count * size))) for _ in trips]
+                trips = [trip.combine(with_hooks=with_hooks.pop()) for trip in draw.sample(trips, 2)]
     assert cluster.run() is None
     return 2 * pairs
 
