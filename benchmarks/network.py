@@ -15,12 +15,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from operator import methodcaller
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 import ll_ep
+from ll_ep.low_latency.cuda import CudaBackend
 from ll_ep.low_latency.layout import BufferLayout, Stages
 
 from .overlap import measure_cycles_per_us, timed_event
@@ -32,7 +35,22 @@ from .simulated_nic.network import Link, SimulatedNetwork
 MODEL, NODE_SIZE, TOKENS = "deepseek-v3", 8, (1, 8, 32, 128)
 CALLS, SAMPLES, WORK_US, NEVER_BYTES = 40, 7, 200, 2**31 - 1
 INSTANT = Link(bytes_per_us=10**9, latency_ns=0, message_ns=0)
+SLOWER = 5  # For a wire that outlasts the send on the node, which otherwise hides it.
 Step = Callable[[Rank], object]
+DISPATCH, RECEIVE, COMBINE = map(methodcaller, ("dispatch", "receive", "combine"))
+
+
+class SummingRank(Rank):
+    """Its dispatch has the weights, and its combine has no hook. So the rows of a bundle return summed."""
+
+    def dispatch(self) -> None:
+        self.rows, self.counts, self.handle, _, self.hook = self.buffer.low_latency_dispatch(
+            self.x, self.ids, CAP, self.shape.experts, topk_weights=self.weights, return_recv_hook=True
+        )
+
+    def combine(self) -> None:
+        self.sums, _, _ = self.buffer.low_latency_combine(self.y, self.ids, self.weights, self.handle)
+        self.hook = lambda: None
 
 
 class Cluster:
@@ -42,19 +60,19 @@ class Cluster:
         self.network = SimulatedNetwork(ranks, node_size, heap_bytes, link)
         # Every rank's waiting kernel, and the one that starts behind it, must fit beside the NICs.
         sms = (torch.cuda.get_device_properties(0).multi_processor_count - ranks) // (2 * ranks)
-        make = partial(
-            ll_ep.Buffer, num_rdma_bytes=plain.nbytes, low_latency_mode=True, max_sms=sms, timeout_s=5
-        )
+        options: dict[str, Any] = {"max_sms": sms, "timeout_s": 5, "allow_multiple_reduction": True}
+        make = partial(ll_ep.Buffer, num_rdma_bytes=plain.nbytes, low_latency_mode=True, **options)
         with self.network.joining(), patch.object(Stages, "least_saved_bytes", least_saved_bytes):
             self.buffers = on_local_ranks(ranks, make)
         self.streams = [torch.cuda.Stream() for _ in self.buffers]
 
-    def checked_ranks(self, tokens: int) -> list[Rank]:
-        ranks = [Rank(buffer, Case(MODEL, len(self.buffers), tokens)) for buffer in self.buffers]
-        self._run(ranks, Rank.dispatch, Rank.receive)
+    def checked_ranks(self, tokens: int, kind: type[Rank] = Rank) -> list[Rank]:
+        torch.manual_seed(tokens)
+        ranks = [kind(buffer, Case(MODEL, len(self.buffers), tokens)) for buffer in self.buffers]
+        self.run(ranks, DISPATCH, RECEIVE)
         for rank in ranks:
             rank.run_experts()
-        self._run(ranks, Rank.combine, Rank.receive)
+        self.run(ranks, COMBINE, RECEIVE)
         if not all(rank.error() < ERROR_LIMIT for rank in ranks):
             raise RuntimeError(f"the result at {tokens} tokens is wrong")
         return ranks
@@ -75,23 +93,22 @@ class Cluster:
             buffer.check()
         return 1e3 * float(statistics.median(times)) / CALLS
 
-    def kernels_us(self, ranks: list[Rank]) -> dict[str, float]:
-        """The median of each kernel of a dispatch, its waits included."""
+    def kernels_us(self, ranks: list[Rank], *steps: Step) -> list[tuple[str, float]]:
+        """The median of each kernel, its waits included."""
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            self.time_us(ranks, Rank.dispatch, Rank.receive, samples=1)
+            self.time_us(ranks, *steps, samples=1)
         by_rank = defaultdict(list)
         for kernel in kernels_of(trace):
             if "ll_ep" in kernel.name:
                 by_rank[kernel.stream].append(kernel)
-        steps = defaultdict(list)
+        times = defaultdict(list)
         for kernels in by_rank.values():
-            for earlier, kernel in pairwise(kernels):
+            for index, (earlier, kernel) in enumerate(pairwise(kernels), 1):
                 # A dependent launch starts before the kernel ahead of it has ended.
-                name = short_name(kernel) + " of the send" * (
-                    "recv" in earlier.name and "wait" in kernel.name
+                times[index % (len(kernels) // (2 * CALLS)), short_name(kernel)].append(
+                    kernel.end - earlier.end
                 )
-                steps[name].append(kernel.end - earlier.end)
-        return {name: statistics.median(times) for name, times in steps.items()}
+        return [(name, statistics.median(each)) for (_, name), each in sorted(times.items())]
 
     def _replay(self, graphs: list[torch.cuda.CUDAGraph]) -> list[torch.cuda.Event]:
         ends = []
@@ -101,12 +118,47 @@ class Cluster:
                 ends.append(timed_event())
         return ends
 
-    def _run(self, ranks: list[Rank], *steps: Step) -> None:
+    def run(self, ranks: list[Rank], *steps: Step) -> None:
         with self.network.running(self.streams):
             for step in steps:
                 for rank, stream in zip(ranks, self.streams, strict=True):
                     with torch.cuda.stream(stream):
                         step(rank)
+
+
+def print_times(name: str, cluster: Cluster, tokens: int) -> None:
+    trip = DISPATCH, RECEIVE, COMBINE, RECEIVE
+    summing = cluster.checked_ranks(tokens, SummingRank)
+    summed_us, summed_kernels = cluster.time_us(summing, *trip), cluster.kernels_us(summing, *trip)
+    del summing
+    ranks = cluster.checked_ranks(tokens)
+    times = cluster.time_us(ranks, DISPATCH, RECEIVE), cluster.time_us(ranks, *trip), summed_us
+    print(f"| {name} | {tokens} | {' | '.join(f'{us:.1f}' for us in times)} |")
+    for kernels in (cluster.kernels_us(ranks, *trip), summed_kernels):
+        print("   ", ", ".join(f"{kernel} {us:.1f}" for kernel, us in kernels), flush=True)
+
+
+def print_hidden_wire(cluster: Cluster, link: Link) -> None:
+    """What a link adds to a dispatch, beside one with no latency and no limit."""
+    ranks, cycles = cluster.checked_ranks(CAP), int(WORK_US * measure_cycles_per_us())
+    backend = cluster.buffers[0]._low_latency.backend
+    assert isinstance(backend, CudaBackend)
+    before = sum(backend.network_bytes())
+    cluster.run(ranks, DISPATCH, RECEIVE)
+    nbytes = sum(backend.network_bytes()) - before
+
+    def times_us(over: Link) -> list[float]:
+        cluster.network.change_link(over)
+        works: list[list[Step]] = [[], [lambda _: torch.cuda._sleep(cycles)]]
+        return [cluster.time_us(ranks, DISPATCH, *work, RECEIVE) for work in works]
+
+    print(f"| GB/s | Wire | Added to a dispatch | With {WORK_US} us of work before the hook | Hidden |")
+    instant = times_us(INSTANT)
+    for each in (link, link._replace(bytes_per_us=link.bytes_per_us // SLOWER)):
+        wire_us = nbytes / each.bytes_per_us + each.latency_ns / 1000
+        bare, beside = (us - least for us, least in zip(times_us(each), instant, strict=True))
+        times = " | ".join(f"{us:.1f}" for us in (wire_us, bare, beside))
+        print(f"| {each.bytes_per_us // 1000} | {times} | {1 - beside / wire_us:.0%} |")
 
 
 def main() -> None:
@@ -117,34 +169,21 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # Streams that share a queue would wait for each other.
     link, count = Link(1000 * options.gigabytes_per_s, 1000 * options.latency_us), 2 * NODE_SIZE
-    cycles = int(WORK_US * measure_cycles_per_us())
-
-    def work(_: Rank) -> None:
-        torch.cuda._sleep(cycles)
 
     print(f"{MODEL} at {count} ranks, in microseconds. The NIC is simulated.")
-    print(f"| Way | Tokens | Dispatch | Beyond {WORK_US} us of work | Round trip | Dispatch's kernels |")
-    usual = Stages.least_saved_bytes
+    print("Below each row are the kernels of its two round trips.")
+    print("| Way | Tokens | Dispatch | Round trip | With early weights, and no hook in combine |")
     ways = {
-        "As chosen": (NODE_SIZE, link, usual),
-        "As chosen, on an instant link": (NODE_SIZE, INSTANT, usual),
+        "One node": (count, link, Stages.least_saved_bytes),
         "Direct": (NODE_SIZE, link, NEVER_BYTES),
-        "One node": (count, link, usual),
+        "As chosen": (NODE_SIZE, link, Stages.least_saved_bytes),
     }
     for name, way in ways.items():
         cluster = Cluster(count, *way)
         for tokens in options.tokens:
-            torch.manual_seed(tokens)
-            time_us = partial(cluster.time_us, ranks := cluster.checked_ranks(tokens))
-            times = (
-                time_us(Rank.dispatch, Rank.receive),
-                time_us(Rank.dispatch, work, Rank.receive) - time_us(work),
-                time_us(Rank.dispatch, Rank.receive, Rank.combine, Rank.receive),
-            )
-            kernels = ", ".join(f"{kernel} {us:.1f}" for kernel, us in cluster.kernels_us(ranks).items())
-            print(
-                f"| {name} | {tokens} | {' | '.join(f'{us:.1f}' for us in times)} | {kernels} |", flush=True
-            )
+            print_times(name, cluster, tokens)
+        if name == "As chosen":
+            print_hidden_wire(cluster, link)
         for buffer in cluster.buffers:
             buffer.destroy()
 

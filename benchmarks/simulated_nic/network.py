@@ -102,14 +102,23 @@ class SimulatedNetwork:
         with self._lock:
             call(driver.cuCtxSetCurrent, self._context)
             kernels = self._kernels(SOURCES / source, names, max_shared_bytes)
-            _, place, nbytes = driver.cuModuleGetGlobal(self._modules[SOURCES / source], b"simulated_network")
-            if nbytes != ctypes.sizeof(self._fields):
-                raise RuntimeError("Link and queue.cuh's Network have other fields: make them alike")
-            call(driver.cuMemcpyHtoD, place, ctypes.addressof(self._fields), nbytes)
+            self._tell_of_the_link(SOURCES / source)
         return [int(kernel) for kernel in kernels]
+
+    def change_link(self, link: Link) -> None:
+        """While the NICs are not running."""
+        self._fields[-len(link) :] = list(link)
+        for source in self._modules.keys() - {NIC_SOURCE}:
+            self._tell_of_the_link(source)
 
     def drain(self) -> None:
         """The end of running() has waited for all puts."""
+
+    def _tell_of_the_link(self, source: Path) -> None:
+        _, place, nbytes = driver.cuModuleGetGlobal(self._modules[source], b"simulated_network")
+        if nbytes != ctypes.sizeof(self._fields):
+            raise RuntimeError("Link and queue.cuh's Network have other fields: make them alike")
+        call(driver.cuMemcpyHtoD, place, ctypes.addressof(self._fields), nbytes)
 
     def _kernels(self, source: Path, names: list[str], max_shared_bytes: int) -> list[Any]:
         if source not in self._modules:

@@ -48,8 +48,8 @@ struct alignas(kLineBytes) ForwardingMailbox {
   Epoch bundles[kSlots];  // The last that has landed.
   Epoch node_credits[kKinds][kSlots];
 
-  // A remote peer's forwarder writes these two. The second tells a silent peer from a silent forwarder: it has
-  // the last call for which the forwarder has looked out.
+  // A remote peer's forwarder writes these two. The second tells a silent peer from a silent forwarder: it
+  // has the last call for which the forwarder has looked out.
   Epoch forwarded[kSlots];
   Epoch attended[kSlots];
 

@@ -38,7 +38,8 @@ class BundleChoice {
   static int64_t fitting_tokens(const Forwarding& forwarding, const Shape& shape) {
     const int64_t token_bytes = shape.row_size * kLineBytes + shape.topk.value * shape.entry_bytes() +
                                 forwarding.node_size * sizeof(RowPlace);
-    const int64_t room = int64_t{forwarding.bundle_size} - 2 - forwarding.node_size * (2 + shape.entries_offset);
+    const int64_t room =
+        int64_t{forwarding.bundle_size} - 2 - forwarding.node_size * (2 + shape.entries_offset);
     return room < 0 ? -1 : room * kLineBytes / token_bytes;
   }
 

@@ -35,7 +35,8 @@ struct Fp8Vector {
   }
 
   template <typename Room = WholeRow>
-  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden, const Room& room = {}) const {
+  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden,
+                                        const Room& room = {}) const {
     room.store(reinterpret_cast<uint2*>(row) + vector, bytes);
     if (vector % kGroupVectors == 0)
       room.store(reinterpret_cast<uint32_t*>(row + hidden) + vector / kGroupVectors, scale);
@@ -83,11 +84,13 @@ struct LogfmtVector {
   }
 
   template <typename Room = WholeRow>
-  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden, const Room& room = {}) const {
+  __device__ __forceinline__ void store(char* row, unsigned vector, unsigned hidden,
+                                        const Room& room = {}) const {
     room.store(reinterpret_cast<uint2*>(row) + vector, low_bytes);
     if (vector % kGroupVectors == 0)
       room.store(reinterpret_cast<uint32_t*>(row + hidden) + vector / kGroupVectors, range);
-    room.store(reinterpret_cast<uint16_t*>(row + high_bits_offset(hidden)) + vector, static_cast<uint16_t>(high_bits));
+    room.store(reinterpret_cast<uint16_t*>(row + high_bits_offset(hidden)) + vector,
+               static_cast<uint16_t>(high_bits));
   }
 
   __device__ __forceinline__ static LogfmtVector load(const char* row, unsigned vector, unsigned hidden) {

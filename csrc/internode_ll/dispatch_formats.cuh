@@ -5,7 +5,7 @@
 
 #include "comm/peer_link.cuh"
 #include "common/formats.cuh"
-#include "internode_ll/cells.h"
+#include "internode_ll/parameters.h"
 
 namespace ll_ep::internode_ll {
 

@@ -64,7 +64,8 @@ struct Endpoint {
     preload_wait_kernel();
   }
 
-  void connect(const py::object& layout, const py::object& stages, const std::array<Address, 4>& kernels, bool may_sum) {
+  void connect(const py::object& layout, const py::object& stages, const std::array<Address, 4>& kernels,
+               bool may_sum) {
     network.remote_peers = field(stages, "remote_peers"), network.parts = field(stages, "parts");
     network.staging = lines(layout, "staging_offset"), network.staging_size = lines(layout, "staging_bytes");
     network.stage_sizes[kDispatch] = lines(stages, "dispatch_stage_bytes");
@@ -112,7 +113,8 @@ struct Endpoint {
     const bool forwards = params.phase == Phase::kDispatchReceive && params.may_have_bundles;
     const int blocks =
         std::min(forwards ? network.forwarding.remote_nodes * network.forwarding.parts : 1, launcher.max_sms);
-    on(stream).launch(network_kernels.wait_kernel, Grid::of(blocks, forwards ? kPutWarps : kWaitWarps), params);
+    on(stream).launch(network_kernels.wait_kernel, Grid::of(blocks, forwards ? kPutWarps : kWaitWarps),
+                      params);
   }
 
  private:

@@ -1,6 +1,6 @@
 // Unpacks the bundles that land on this rank into its neighbours' inboxes, just as direct puts would fill
-// them. Every kernel that waits for remote peers does so meanwhile, for any call, or ranks whose hooks run in other orders
-// would deadlock.
+// them. Every kernel that waits for remote peers does so meanwhile, for any call, or ranks whose hooks run in
+// other orders would deadlock.
 #pragma once
 
 #include "comm/peer_link.cuh"
@@ -132,7 +132,8 @@ class Forwarder {
       const uint32_t vectors = parcel.is_sent ? parcel.routing_size * kLineVectors : 0;
       const uint4* const routing = advance<uint4>(bundle.start, parcel.routing);
       uint4* const inbox = reinterpret_cast<uint4*>(inbox_on(on_node, claim));
-      for (uint32_t vector = lane_index(); vector < vectors; vector += kWarpSize) inbox[vector] = routing[vector];
+      for (uint32_t vector = lane_index(); vector < vectors; vector += kWarpSize)
+        inbox[vector] = routing[vector];
     }
   }
 
@@ -146,13 +147,15 @@ class Forwarder {
 #pragma unroll 1
     for (int on_node = lane_index(); on_node - lane_index() < forwarding_.node_size; on_node += kWarpSize) {
       const bool is_sent = on_node < forwarding_.node_size && bundle.parcel(on_node).is_sent;
-      char* const rows = is_sent ? advance(inbox_on(on_node, claim), bundle.parcel(on_node).routing_size) : nullptr;
+      char* const rows =
+          is_sent ? advance(inbox_on(on_node, claim), bundle.parcel(on_node).routing_size) : nullptr;
 #pragma unroll 1
       for (int item = uniform_warp_index() * forwarding_.parts + claim.part; item < items;
            item += warps_per_block() * forwarding_.parts) {
         const int row = split.pieces.quotient(item);
         RowPiece<uint4> piece;
-        piece.load(advance(bundle.start, bundle.rows_offset() + row * row_size), split, split.pieces.remainder(item));
+        piece.load(advance(bundle.start, bundle.rows_offset() + row * row_size), split,
+                   split.pieces.remainder(item));
         const RowPlace place = is_sent ? places[row * forwarding_.node_size + on_node] : kNoPlace;
         const auto target = reinterpret_cast<uint64_t>(advance(rows, place * row_size));
 #pragma unroll 1

@@ -12,7 +12,8 @@ class HandleLayout {
   // The epoch and the receipt come first. The epoch of the first combine follows them.
   static constexpr int kHeadBytes = sizeof(Epoch) + sizeof(uint64_t);
 
-  HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers, int remote_nodes, int most_terms) : has_remote_peers_(remote_peers) {
+  HandleLayout(const Shape& shape, int cap, int ranks, int remote_peers, int remote_nodes, int most_terms)
+      : has_remote_peers_(remote_peers) {
     take(kHeadBytes + sizeof(Epoch));
     sent_ = take(sizeof(Sent) * cap * shape.topk.value);
     ranges_ = take(sizeof(int64_t) * shape.local_experts * ranks);

@@ -24,9 +24,9 @@ __device__ __forceinline__ Protocol<PeerLink> protocol_of(const Window& window) 
 
 // In shared memory. Thread p of a send's block deals with peer p, so a block has at least that many.
 struct Send {
-  Epoch epoch, previous;                       // As in Turn.
-  uint32_t number;                             // The low bits of number_of_send().
-  uint32_t live_peers[kMaxRanks / kWarpSize];  // On this node, and not masked.
+  Epoch epoch, previous;                         // As in Turn.
+  uint32_t number;                               // The low bits of number_of_send().
+  uint32_t live_peers[kMaxRanks / kWarpSize];    // On this node, and not masked.
   uint32_t remote_peers[kMaxRanks / kWarpSize];  // Another kernel serves them.
   EpochPerSlot drained[kKinds];
   PeerOffset offsets[kMaxRanks];

@@ -19,7 +19,8 @@ class MessagePart {
     return (turn + wait.window.rank) % wait.network.remote_peers;
   }
 
-  __device__ __forceinline__ MessagePart(const WaitKernel& wait, Epoch epoch, int remote_index, int part, int parts)
+  __device__ __forceinline__ MessagePart(const WaitKernel& wait, Epoch epoch, int remote_index, int part,
+                                         int parts)
       : remote_index(remote_index),
         peer(wait.window.topology().remote_peers[remote_index]),
         part(part),
@@ -67,7 +68,8 @@ class MessagePart {
   __device__ __forceinline__ bool is_last_to_pack() const {
     if (filled_parts_ == 1) return true;
     __syncthreads();
-    return __syncthreads_or(warp_index() == 0 && is_last_part(&protocol_.of(peer, kKind).packed_parts, filled_parts_));
+    return __syncthreads_or(warp_index() == 0 &&
+                            is_last_part(&protocol_.of(peer, kKind).packed_parts, filled_parts_));
   }
 
   __device__ __forceinline__ void send(const Stretch& packed, Lines target, bool reuses_stage) const {

@@ -17,7 +17,8 @@ __device__ __forceinline__ uint32_t choices_below(const PutDispatch& params, int
 }
 
 // Past the rows that same-node peers may write.
-__device__ __forceinline__ uint32_t first_return_row_after(const PutDispatch& params, uint32_t choices_below) {
+__device__ __forceinline__ uint32_t first_return_row_after(const PutDispatch& params,
+                                                           uint32_t choices_below) {
   return params.wait.window.writer_region ? 0 : params.tokens * params.shape.topk.value + choices_below;
 }
 
@@ -42,7 +43,8 @@ struct MessageSizes {
         whole(routing + rows * shape.row_size) {}
 };
 
-// A thread takes a token. It also fills the handle's `sent` for this peer's choices, which the send leaves out.
+// A thread takes a token. It also fills the handle's `sent` for this peer's choices, which the send leaves
+// out.
 class MessageRouting {
  public:
   __device__ __forceinline__ MessageRouting(const PutDispatch& params, int peer, uint32_t first_return_row,
@@ -86,10 +88,13 @@ class MessageRouting {
 
  private:
   __device__ __forceinline__ uint32_t choice(int token, int k) const { return token * shape_.topk.value + k; }
-  __device__ __forceinline__ int expert(int token, int k) const { return expert_of(params_, choice(token, k)); }
+  __device__ __forceinline__ int expert(int token, int k) const {
+    return expert_of(params_, choice(token, k));
+  }
 
-  __device__ __forceinline__ void write_token(const Tally& tally, int token, unsigned theirs, unsigned answered,
-                                              uint32_t row, uint32_t first_position) const {
+  __device__ __forceinline__ void write_token(const Tally& tally, int token, unsigned theirs,
+                                              unsigned answered, uint32_t row,
+                                              uint32_t first_position) const {
     if (shape_.is_token_major()) write_picks(token, theirs, row);
     for (unsigned rest = theirs; rest; rest &= rest - 1) {
       const int k = __ffs(rest) - 1, ours = expert(token, k);
@@ -105,7 +110,8 @@ class MessageRouting {
                                         : first_return_row_ + row};
       if (shape_.is_token_major()) continue;
       const int local = ours - first_expert_;
-      shape_.entry(routing_, position) = Entry::for_remote(token, tally.count_before(local, threadIdx.x), local, row);
+      shape_.entry(routing_, position) =
+          Entry::for_remote(token, tally.count_before(local, threadIdx.x), local, row);
       if (shape_.is_weighted)
         shape_.weighted_entry(routing_, position).summand = {total_weight(token, k, rest), terms, earlier};
     }

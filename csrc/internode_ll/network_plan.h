@@ -31,10 +31,10 @@ class NetworkPlan {
     const int most_lines = shape_.rows_offset + tokens.tokens * shape_.row_size;
     const int most_parts = ceil_div(most_lines, network.least_part(kDispatch));
     // A bundle's first parts make its parcels.
-    const int parts =
-        has_bundles
-            ? std::clamp(launcher.max_sms / messages, 1, network.forwarding.node_size + std::min(most_parts, kMostBundleParts))
-            : endpoint.parts_for_sms(std::min(network.parts, most_parts), launcher.max_sms);
+    const int parts = has_bundles
+                          ? std::clamp(launcher.max_sms / messages, 1,
+                                       network.forwarding.node_size + std::min(most_parts, kMostBundleParts))
+                          : endpoint.parts_for_sms(std::min(network.parts, most_parts), launcher.max_sms);
     const RowSplit values = shape_.split_values();
     const Divisor pieces = is_quantised_in_send(shape_.format)
                                ? Divisor(ceil_div(shape_.hidden, kChunkValues * kChunksInFlight))
@@ -47,13 +47,14 @@ class NetworkPlan {
                                 RowSplit(shape_.row_size * kLineBytes / sizeof(uint4))});
   }
 
-  void put_combine(const Endpoint& endpoint, const Launcher& launcher, const WaitKernel& wait, const ExpertRows& x,
-                   bool is_first, bool has_hook) const {
+  void put_combine(const Endpoint& endpoint, const Launcher& launcher, const WaitKernel& wait,
+                   const ExpertRows& x, bool is_first, bool has_hook) const {
     const NetworkWindow& network = endpoint.network;
     const bool offers_sum = sums_.room_rows && is_first && !has_hook;
     const int roles = 1 + offers_sum, blocks = std::max(launcher.max_sms / roles, 1);
     const int parts = endpoint.parts_for_sms(network.parts, blocks);
-    const int sum_parts = offers_sum ? std::clamp(blocks / network.forwarding.remote_nodes, 1, network.parts) : 0;
+    const int sum_parts =
+        offers_sum ? std::clamp(blocks / network.forwarding.remote_nodes, 1, network.parts) : 0;
     Grid grid = put_grid(network.remote_peers * parts, blocks);
     grid.roles = roles;
     launcher.launch(endpoint.network_kernels.put_combine, grid,
@@ -67,7 +68,8 @@ class NetworkPlan {
     if (!forwarding.may_sum || !shape.returns_per_rank()) return {};
     const Lines row_size = ceil_div(shape.hidden * sizeof(uint16_t), kLineBytes);
     const int64_t own_rows = 2 * int64_t{cap} * shape.topk.value;  // Of same-node peers, and of remote ones.
-    const int64_t room_rows = (endpoint.window.combine_slot_size / row_size - own_rows) / forwarding.remote_nodes;
+    const int64_t room_rows =
+        (endpoint.window.combine_slot_size / row_size - own_rows) / forwarding.remote_nodes;
     return {static_cast<uint32_t>(std::min(shape.topk.value, forwarding.node_size)),
             static_cast<uint32_t>(std::max<int64_t>(room_rows, 0)),
             static_cast<Lines>(own_rows * row_size),
@@ -78,7 +80,9 @@ class NetworkPlan {
   }
 
   // If SMs allow, the first block has only the waiting to do.
-  static Grid put_grid(int items, int most_blocks) { return Grid::of(std::min(items + 1, most_blocks), kPutWarps); }
+  static Grid put_grid(int items, int most_blocks) {
+    return Grid::of(std::min(items + 1, most_blocks), kPutWarps);
+  }
 
   Shape shape_;
   BundleChoice bundles_;

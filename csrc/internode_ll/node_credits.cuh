@@ -1,5 +1,5 @@
-// Where nodes are equal runs of ranks, each rank passes its whole node's credits on to its partners. So a call
-// costs one signal for each remote node, and not one for each remote peer.
+// Where nodes are equal runs of ranks, each rank passes its whole node's credits on to its partners. So a
+// call costs one signal for each remote node, and not one for each remote peer.
 #pragma once
 
 #include "internode_ll/handshake.cuh"
@@ -15,7 +15,8 @@ class NodeCredits {
   // Whether every rank of the peer's node has drained the last call in this slot.
   __device__ __forceinline__ bool covers(Kind kind, int peer, Epoch epoch) const {
     ForwardingMailbox& mailbox = forwarding_.mailboxes[forwarding_.forwarder(window_.rank, peer)];
-    return epoch <= kSlots || Link(window_).has_reached(&mailbox.node_credits[kind][slot_of(epoch)], epoch - kSlots);
+    return epoch <= kSlots ||
+           Link(window_).has_reached(&mailbox.node_credits[kind][slot_of(epoch)], epoch - kSlots);
   }
 
   // A whole warp calls it. It sends what the credits have grown by, so that the order of landing is free.
@@ -30,12 +31,14 @@ class NodeCredits {
 #pragma unroll
       for (int word = 0; word < kKinds * kSlots; ++word)
         if (word / kSlots == kind)
-          least_growth[word] = min(least_growth[word], uint32_t(credits.word[word % kSlots] - relayed[kind].word[word % kSlots]));
+          least_growth[word] = min(least_growth[word],
+                                   uint32_t(credits.word[word % kSlots] - relayed[kind].word[word % kSlots]));
     }
     __syncwarp();  // Puts every lane's acquire before the signals.
 #pragma unroll
     for (int word = 0; word < kKinds * kSlots; ++word)
-      if (const uint32_t growth = __reduce_min_sync(kAllLanes, least_growth[word])) add(word / kSlots, word % kSlots, growth);
+      if (const uint32_t growth = __reduce_min_sync(kAllLanes, least_growth[word]))
+        add(word / kSlots, word % kSlots, growth);
   }
 
  private:

@@ -1,6 +1,6 @@
-// A combine with no hook can return one row for each token and node. Each rank writes its rows for a source into
-// that source's room on its forwarder, and then tells its neighbours: that is its offer. If all offer, the
-// forwarder sums and puts. Otherwise all put their own rows.
+// A combine with no hook can return one row for each token and node. Each rank writes its rows for a source
+// into that source's room on its forwarder, and then tells its neighbours: that is its offer. If all offer,
+// the forwarder sums and puts. Otherwise all put their own rows.
 #pragma once
 
 #include "internode_ll/peer_waiter.cuh"
@@ -35,7 +35,8 @@ __device__ __forceinline__ void keep_terms(const WaitKernel& wait, Epoch epoch) 
     const Bundle bundle = Forwarder<Link>(wait.window, wait.network).landed(source, epoch);
     const uint32_t rows = min(bundle.head().rows, wait.sums.cap);
     if (threadIdx.x == 0)
-      routes.node_rows = rows, routes.first_node_return_row = bundle.parcel(0).message_header.first_return_row;
+      routes.node_rows = rows,
+      routes.first_node_return_row = bundle.parcel(0).message_header.first_return_row;
     for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
       const RowPlace* const places = bundle.places(bundle.head()) + row * forwarding.node_size;
       RowPlace* const terms = terms_of(wait, source, row);
@@ -48,7 +49,8 @@ __device__ __forceinline__ void keep_terms(const WaitKernel& wait, Epoch epoch) 
   }
 }
 
-// A whole warp calls it, with every neighbour's credit. A rank that declines offers a header that no shape has.
+// A whole warp calls it, with every neighbour's credit. A rank that declines offers a header that no shape
+// has.
 __device__ __forceinline__ void post_offer(const WaitKernel& wait, Epoch epoch, Header offer) {
   const Forwarding& forwarding = wait.network.forwarding;
   const PeerLink link = peer_link(wait.window);
@@ -59,7 +61,8 @@ __device__ __forceinline__ void post_offer(const WaitKernel& wait, Epoch epoch, 
       link.signal(peer, &forwarding.mailboxes[link.rank].offers[slot_of(epoch)], header_words(epoch, offer));
 }
 
-// One block judges the offers. All ranks of the node come to the same verdict, unless they have waited in vain.
+// One block judges the offers. All ranks of the node come to the same verdict, unless they have waited in
+// vain.
 template <typename Link>
 __device__ __forceinline__ SumVerdict judge_offers(const WaitKernel& wait, Epoch epoch) {
   const Window& window = wait.window;
@@ -90,7 +93,8 @@ __device__ __forceinline__ SumVerdict wait_for_verdict(const WaitKernel& wait, E
     }
     return verdict;
   }
-  while (threadIdx.x == 0 && ptx::acquire_between_blocks(place).word[0] >> kSumVerdictBits != epoch) __nanosleep(100);
+  while (threadIdx.x == 0 && ptx::acquire_between_blocks(place).word[0] >> kSumVerdictBits != epoch)
+    __nanosleep(100);
   __syncthreads();
   return static_cast<SumVerdict>(ptx::load_between_blocks(&place->word[0]) % (1 << kSumVerdictBits));
 }

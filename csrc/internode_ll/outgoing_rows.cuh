@@ -52,7 +52,8 @@ class OutgoingRows {
       const uint32_t token = wanted_.token_of(row), words = shape_.scale_words;
       RowPiece<Vector> values;
       values.load(values_of(token), params_.values_split, piece);
-      for (uint32_t word = piece * kWarpSize + lane_index(); word < words; word += params_.pieces.value * kWarpSize)
+      for (uint32_t word = piece * kWarpSize + lane_index(); word < words;
+           word += params_.pieces.value * kWarpSize)
         stretch.store(reinterpret_cast<uint32_t*>(target + shape_.scales_offset) + word,
                       params_.scales[token * words + word]);
       values.for_each([&](Vector vector, unsigned index, bool exists) {

@@ -43,8 +43,8 @@ struct Stretch {
       advance<uint4>(target, 0)[vector] = advance<uint4>(front, first)[vector];
   }
 
-  // The whole block calls it. A warp calls `write(row, piece, start of the row)` for each row that the stretch
-  // has some of. The rows follow the `front`.
+  // The whole block calls it. A warp calls `write(row, piece, start of the row)` for each row that the
+  // stretch has some of. The rows follow the `front`.
   template <typename Write>
   __device__ __forceinline__ void for_each_piece(Lines front, const Divisor& row_size, const Divisor& pieces,
                                                  Write write) const {
@@ -54,7 +54,8 @@ struct Stretch {
     for (int item = row_size.quotient(max(first, front) - front) * pieces.value + uniform_warp_index();
          item < end_item; item += warps_per_block()) {
       const int row = pieces.quotient(item);
-      write(row, pieces.remainder(item), target + (int64_t{row} * row_size.value + front - first) * kLineBytes);
+      write(row, pieces.remainder(item),
+            target + (int64_t{row} * row_size.value + front - first) * kLineBytes);
     }
   }
 };

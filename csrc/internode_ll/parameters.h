@@ -224,9 +224,9 @@ struct SendRecv {
 // What a combine needs to sum within a node. See node_sums.cuh.
 struct NodeSums {
   uint32_t most_terms;  // Of a sum. Zero if calls of this layout never sum.
-  uint32_t room_rows;  // On a forwarder, for each of its sources.
-  Lines rooms;         // From the start of a combine slot.
-  Divisor row_size;    // Rows lie there uncompressed.
+  uint32_t room_rows;   // On a forwarder, for each of its sources.
+  Lines rooms;          // From the start of a combine slot.
+  Divisor row_size;     // Rows lie there uncompressed.
   uint32_t cap, choices;
   ExpertMap experts;
 
@@ -234,7 +234,7 @@ struct NodeSums {
   RowPlace* terms;     // [remote nodes, cap, most_terms]: the rows of the room that each sum takes.
   uint32_t* sum_rows;  // [tokens, topk]: Sent::return_row, if the choice's node sums.
   const Sent* sent;
-  Sent* returned;      // [tokens, topk]: what the receive reads in its place.
+  Sent* returned;  // [tokens, topk]: what the receive reads in its place.
 };
 
 struct WaitKernel {

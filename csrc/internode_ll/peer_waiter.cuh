@@ -8,8 +8,8 @@
 
 namespace ll_ep::internode_ll {
 
-// A peer that is held up by a silent one must not be masked too. So in a buffer that shrinks, and before a sum
-// within a node, a waiting rank sends heartbeats. Each restarts its peers' clocks for it, up to a limit.
+// A peer that is held up by a silent one must not be masked too. So in a buffer that shrinks, and before a
+// sum within a node, a waiting rank sends heartbeats. Each restarts its peers' clocks for it, up to a limit.
 constexpr int kHeartbeatsPerTimeout = 4;
 constexpr int kMostTimeouts = 3;
 
@@ -61,7 +61,8 @@ class PeerWaiter {
   __device__ __forceinline__ void wait_for_offers(Epoch epoch) { wait_for(Awaited::kOffers, epoch); }
 
   __device__ __forceinline__ bool read_offer(int peer, Epoch epoch, Header& offer) const {
-    const Words<uint64_t> words = peer_link(window_).acquire(&forwarding_.mailboxes[peer].offers[slot_of(epoch)]);
+    const Words<uint64_t> words =
+        peer_link(window_).acquire(&forwarding_.mailboxes[peer].offers[slot_of(epoch)]);
     return HeaderWords{words, words}.read(epoch, offer);
   }
 
@@ -74,7 +75,8 @@ class PeerWaiter {
     awaited_ = awaited, epoch_ = epoch;
     const bool exists = peer_ < window_.ranks, live = exists && !is_masked(window_, kind_, peer_);
     // A masked neighbour holds up the node's credits for good.
-    if (awaited == Awaited::kCredits && (__syncthreads_or(exists && !remote_ && !live) || !forwarder_.exists()))
+    if (awaited == Awaited::kCredits &&
+        (__syncthreads_or(exists && !remote_ && !live) || !forwarder_.exists()))
       if (live && remote_) return_own_credits();
 
     bool waiting = live && !(awaited == Awaited::kOffers && remote_);
@@ -179,7 +181,8 @@ class PeerWaiter {
   }
 
   __device__ __forceinline__ void start_waiting() {
-    if (awaited_ != Awaited::kCalls && warp_index() == 0) return_credits_to_same_node_peers(window_, kind_, epoch_);
+    if (awaited_ != Awaited::kCalls && warp_index() == 0)
+      return_credits_to_same_node_peers(window_, kind_, epoch_);
     start_ns_ = heard_ns_ = heartbeat_sent_ns_ = ptx::wall_clock_ns();
     if (peer_ >= window_.ranks) return;
     heartbeat_ = ptx::load_relaxed(heartbeat_of(peer_));
@@ -204,7 +207,8 @@ class PeerWaiter {
     heartbeat_sent_ns_ = now;
     if (forwarder_.exists() && is_masked(window_, kind_, peer_)) return;
     if (forwarder_.exists() && remote_) return_own_credits();
-    for (int slot = 0; forwards_ && slot < kSlots; ++slot) forwarder_.attend(peer_, slot, forwarder_.last_sent(slot));
+    for (int slot = 0; forwards_ && slot < kSlots; ++slot)
+      forwarder_.attend(peer_, slot, forwarder_.last_sent(slot));
     if (!window_.writer_region && awaited_ != Awaited::kOffers) return;
     if (remote_) {
       network_.link.set(peer_, heartbeat_of(window_.rank), now);

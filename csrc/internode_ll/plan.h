@@ -77,9 +77,9 @@ class Plan {
     if (!is_deferred && expected.has_flags &&
         launch_dispatch_send_recv(endpoint_.on(stream), {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
-    const NodeSums sums = precede_dispatch(
-        stream, handle, expected,
-        {at(x), token_stride * int{sizeof(uint16_t)}, nullptr, send.global_scale, choices, send.weights, tokens});
+    const NodeSums sums = precede_dispatch(stream, handle, expected,
+                                           {at(x), token_stride * int{sizeof(uint16_t)}, nullptr,
+                                            send.global_scale, choices, send.weights, tokens});
     launch_dispatch_send(endpoint_.on(stream), send, expected.has_flags);
     return {endpoint_, receive, handle.epoch, expected, sums};
   }
@@ -179,8 +179,8 @@ class Plan {
   }
 
   SentCall combine(Address stream, Address memory, int tokens, bool has_flags, Address epoch, Address x,
-                   int64_t expert_stride, int64_t row_stride, Address ids, bool wide_ids,
-                   Address weights, Address out, bool has_hook, bool is_deferred, bool spoils_out, Address waited,
+                   int64_t expert_stride, int64_t row_stride, Address ids, bool wide_ids, Address weights,
+                   Address out, bool has_hook, bool is_deferred, bool spoils_out, Address waited,
                    int64_t waited_stride, int sms, Address signals, uint32_t signals_per_expert,
                    int block_rows, uint32_t threshold) const {
     const Window& window = endpoint_.window;
@@ -200,24 +200,27 @@ class Plan {
                            spoils_out ? tokens * vectors(shape_.hidden) : 0,
                            flags_.combine_cells()};
     CombineRecv receive{window,
-                              shape_,
-                              handle,
-                              send.epoch,
-                              {at<int>(ids), wide_ids},
-                              at<float>(weights),
-                              tokens,
-                              at(out),
-                              {},
-                              {at<int64_t>(waited), waited_stride},
-                              flags_.combine_cells()};
+                        shape_,
+                        handle,
+                        send.epoch,
+                        {at<int>(ids), wide_ids},
+                        at<float>(weights),
+                        tokens,
+                        at(out),
+                        {},
+                        {at<int64_t>(waited), waited_stride},
+                        flags_.combine_cells()};
     const Expected expected = expect(tokens, has_flags);
     if (!is_deferred && !signals && expected.has_flags &&
         launch_combine_send_recv(launcher, {send, receive}, expected))
       return {endpoint_, SentCall::Received{}, nullptr, expected};
     const NodeSums sums = network_.sums_in(handles_, handle, tokens);
     if (sums.most_terms) receive.handle.sent = sums.returned;
-    const auto wait = [&] { return endpoint_.wait_of(Phase::kCombineSend, handle, send.epoch, expected, sums); };
-    // Remote peers come first, since the network is the slower link, unless a GEMM is still writing their rows.
+    const auto wait = [&] {
+      return endpoint_.wait_of(Phase::kCombineSend, handle, send.epoch, expected, sums);
+    };
+    // Remote peers come first, since the network is the slower link, unless a GEMM is still writing their
+    // rows.
     if (endpoint_.network.remote_peers && !signals) {
       network_.put_combine(endpoint_, launcher, wait(), send.x, true, has_hook);
     } else if (endpoint_.has_peer_waiter()) {
@@ -305,7 +308,8 @@ class Plan {
   }
 
   static DispatchedTokens tokens_of(const TokenSend& send, bool is_compact) {
-    return {send.values, send.token_stride, send.scales, send.global_scale, send.ids, send.weights, send.tokens, is_compact};
+    return {send.values, send.token_stride, send.scales, send.global_scale,
+            send.ids,    send.weights,      send.tokens, is_compact};
   }
 
   // Launches what must come before a dispatch's send.

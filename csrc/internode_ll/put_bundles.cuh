@@ -1,5 +1,5 @@
-// Routes and packs a bundle for each remote node, before the send. The block that finishes one puts it, as one
-// message.
+// Routes and packs a bundle for each remote node, before the send. The block that finishes one puts it, as
+// one message.
 #pragma once
 
 #include "internode_ll/message_part.cuh"
@@ -38,7 +38,8 @@ class BundlePart {
     const int without_rows = params_.parts > 2 * node_size_ ? node_size_ : 0;
     if (part_ >= without_rows)
       OutgoingRows(params_, wanted_, 0)
-          .pack(Stretch::part_of(head_.rows * head_.row_size, part_ - without_rows, params_.parts - without_rows,
+          .pack(Stretch::part_of(head_.rows * head_.row_size, part_ - without_rows,
+                                 params_.parts - without_rows,
                                  advance(bundle_.start, bundle_.rows_offset())));
     if (part_ == 0 && threadIdx.x == 0) bundle_.head() = head_;
     __syncthreads();
@@ -50,7 +51,8 @@ class BundlePart {
     return choices_on(params_, token, first_peer_, node_size_);
   }
 
-  // A rank has at most an entry for each of its choices, and its routing may end in a line that is only begun.
+  // A rank has at most an entry for each of its choices, and its routing may end in a line that is only
+  // begun.
   __device__ __forceinline__ Lines routing_offset(int on_node, uint32_t earlier_on_node) const {
     const Shape& shape = params_.shape;
     return bundle_.routings_offset(head_) + on_node * (shape.entries_offset + 1) +
@@ -75,10 +77,13 @@ class BundlePart {
             k == answered_among(params_, on_any) ? first_node_row + node_row : Sent::kSummed;
       }
     };
-    char* const place = is_sent ? advance(bundle_.start, routing) : outbox_of(params_, forwarding_.remote_index(peer, window_.rank));
-    const MessageSizes sizes = MessageRouting(params_, peer, first_node_row + earlier_on_node, place).write(on_token);
+    char* const place = is_sent ? advance(bundle_.start, routing)
+                                : outbox_of(params_, forwarding_.remote_index(peer, window_.rank));
+    const MessageSizes sizes =
+        MessageRouting(params_, peer, first_node_row + earlier_on_node, place).write(on_token);
     if (threadIdx.x != 0 || !is_sent) return;
-    MessageHeader header = message_header_of(params_, epoch_, sizes.entries, first_node_row + earlier_on_node);
+    MessageHeader header =
+        message_header_of(params_, epoch_, sizes.entries, first_node_row + earlier_on_node);
     if (sums.most_terms) header.first_summed_row = earlier_on_node;
     bundle_.parcel(on_node) = {header, routing, sizes.routing, !is_masked(window_, kDispatch, peer)};
   }
@@ -87,7 +92,8 @@ class BundlePart {
   __device__ __forceinline__ void put_if_last() const {
     if (!is_last_part(&forwarding_.mailboxes[forwarder_].packed_parts, params_.parts)) return;
     const size_t bytes = size_t{routing_offset(node_size_, wanted_.choices)} * kLineBytes;
-    if (lane_index() == 0) params_.wait.network.mailboxes[mailbox_index(forwarder_, kDispatch)].bytes_sent += bytes;
+    if (lane_index() == 0)
+      params_.wait.network.mailboxes[mailbox_index(forwarder_, kDispatch)].bytes_sent += bytes;
     const int slot = slot_of(epoch_);
     const Lines landing = forwarding_.landing(slot, forwarding_.remote_node(window_.rank, forwarder_));
     Link(window_).warp_start_put_and_set(forwarder_, advance(window_.base, landing), bundle_.start, bytes,
@@ -112,7 +118,8 @@ __device__ __forceinline__ void put_bundles(const PutDispatch& params) {
   const int own_node = params.wait.window.rank / forwarding.node_size;
 #pragma unroll 1
   for (int item = first_put_item(); item < forwarding.remote_nodes * params.parts; item += gridDim.x)
-    BundlePart<Link>(params, epoch, (item / params.parts + own_node) % forwarding.remote_nodes, item % params.parts)
+    BundlePart<Link>(params, epoch, (item / params.parts + own_node) % forwarding.remote_nodes,
+                     item % params.parts)
         .run();
 }
 

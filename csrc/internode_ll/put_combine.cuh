@@ -1,5 +1,5 @@
-// Packs and puts a combine's message for each remote peer. If it offers a sum within the node, a second set of
-// blocks does what follows from the verdict. The first set comes first, and never waits for those.
+// Packs and puts a combine's message for each remote peer. If it offers a sum within the node, a second set
+// of blocks does what follows from the verdict. The first set comes first, and never waits for those.
 #pragma once
 
 #include "internode_ll/message_part.cuh"
@@ -32,12 +32,14 @@ class CombinePutter {
     const int items = parts * (sums ? forwarding_.remote_nodes : wait_.network.remote_peers);
 #pragma unroll 1
     for (int item = first_put_item(); item < items; item += gridDim.x) {
-      const int index = sums ? forwarding_.remote_index(forwarding_.partner(window_.rank, item / parts), window_.rank)
-                             : Part::remote_index_of(wait_, item / parts);
+      const int index =
+          sums ? forwarding_.remote_index(forwarding_.partner(window_.rank, item / parts), window_.rank)
+               : Part::remote_index_of(wait_, item / parts);
       Part message(wait_, epoch_, index, item % parts, parts);
       const bool wants_sum = (offers || follows_verdict) && wants_a_sum(message.peer);
       if (follows_verdict && !wants_sum) continue;
-      // After a silence, a neighbour may have summed after all. Rows that nobody awaits could land on later ones.
+      // After a silence, a neighbour may have summed after all. Rows that nobody awaits could land on later
+      // ones.
       const Returning what = sums                        ? Returning::kNodeSums
                              : verdict == kSomeAreSilent ? Returning::kNone
                              : offers && wants_sum       ? Returning::kOwnToRoom
@@ -45,9 +47,11 @@ class CombinePutter {
       const ReturningRows rows(params_, epoch_, message.peer, what);
       const auto pack = [&](const Stretch& stretch) { rows.pack(stretch); };
       if (what == Returning::kOwnToRoom) {
-        pack(Stretch::part_of(rows.size, message.part, parts, advance(room_for(message.peer), rows.offset())));
+        pack(
+            Stretch::part_of(rows.size, message.part, parts, advance(room_for(message.peer), rows.offset())));
       } else if (message.take_share(rows.size) && !is_masked(window_, kCombine, message.peer)) {
-        message.put(pack, window_.combine_rows(slot_of(epoch_), window_.rank) + rows.offset(), rows.message_header());
+        message.put(pack, window_.combine_rows(slot_of(epoch_), window_.rank) + rows.offset(),
+                    rows.message_header());
       }
     }
     if (offers) finish_offer();
@@ -94,7 +98,8 @@ class CombinePutter {
 template <typename Link>
 __device__ __forceinline__ void put_combine(const PutCombine& params) {
   if (!params.is_first) ptx::follow_previous_kernel();
-  CombinePutter<Link>(params, params.is_first ? start_put<Link, kCombine>(params.wait) : *params.wait.epoch).run();
+  CombinePutter<Link>(params, params.is_first ? start_put<Link, kCombine>(params.wait) : *params.wait.epoch)
+      .run();
 }
 
 }  // namespace ll_ep::internode_ll

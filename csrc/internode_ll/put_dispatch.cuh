@@ -15,9 +15,10 @@ __device__ __forceinline__ void put_dispatch(const PutDispatch& params) {
   const Window& window = params.wait.window;
   const Epoch epoch = start_put<Link, kDispatch>(params.wait);
 #pragma unroll 1
-  for (int item = first_put_item(); item < params.wait.network.remote_peers * params.parts; item += gridDim.x) {
-    Part message(params.wait, epoch, Part::remote_index_of(params.wait, item / params.parts), item % params.parts,
-                 params.parts);
+  for (int item = first_put_item(); item < params.wait.network.remote_peers * params.parts;
+       item += gridDim.x) {
+    Part message(params.wait, epoch, Part::remote_index_of(params.wait, item / params.parts),
+                 item % params.parts, params.parts);
     const WantedTokens wanted(params.tokens, [&](int token) {
       return answered_choices(params, token, choices_on(params, token, message.peer, 1));
     });

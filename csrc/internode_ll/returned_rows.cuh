@@ -68,7 +68,8 @@ class SummedPiece {
         for (int j = 0; j < kPairs; ++j) sums[j] = add_product(sums[j], Pair::unpack(pairs[j]), weight);
         const int vector = at.run * kWarpSize + lane_index();
         if (!step(at)) continue;
-        const uint4 rounded{Pair::pack(sums[0]), Pair::pack(sums[1]), Pair::pack(sums[2]), Pair::pack(sums[3])};
+        const uint4 rounded{Pair::pack(sums[0]), Pair::pack(sums[1]), Pair::pack(sums[2]),
+                            Pair::pack(sums[3])};
         visit(vector < row_vectors_ ? rounded : uint4{}, vector, vector < row_vectors_);
         if (at.run == end_run_) return;
 #pragma unroll

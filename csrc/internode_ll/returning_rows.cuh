@@ -8,8 +8,8 @@
 namespace ll_ep::internode_ll {
 
 // A whole warp calls it. One copy serves all of a piece's vectors.
-inline __device__ __noinline__ void store_compressed(Format format, unsigned hidden, Stretch stretch, char* row,
-                                                     uint4 values, unsigned vector, bool exists) {
+inline __device__ __noinline__ void store_compressed(Format format, unsigned hidden, Stretch stretch,
+                                                     char* row, uint4 values, unsigned vector, bool exists) {
   const VectorPairs pairs = {values.x, values.y, values.z, values.w};
   const auto store = [&](const auto& encoded) {
     if (exists) encoded.store(row, vector, hidden, stretch);
@@ -35,7 +35,9 @@ class ReturningRows {
         row_size_(what == Returning::kOwnToRoom ? params.wait.sums.row_size : params.row_size),
         is_whole_(what != Returning::kNone && shape_.is_whole(*handle_.receipt)) {
     // A dispatch that was not received whole leaves these unwritten. They must not turn into stray writes.
-    rows_ = !is_whole_ ? 0 : what == Returning::kNodeSums ? min(remote_.node_rows, params.wait.sums.cap) : own_rows();
+    rows_ = !is_whole_                     ? 0
+            : what == Returning::kNodeSums ? min(remote_.node_rows, params.wait.sums.cap)
+                                           : own_rows();
     const uint64_t room = what == Returning::kOwnToRoom ? params.wait.sums.room_rows * row_size_.value
                                                         : params.wait.window.combine_rows_size();
     size = (uint64_t{first_row()} + rows_) * row_size_.value <= room ? rows_ * row_size_.value : 0;
@@ -54,13 +56,15 @@ class ReturningRows {
     const bool compresses = shape_.has_scales() && what_ != Returning::kOwnToRoom;
     stretch.for_each_piece(0, row_size_, params_.split.pieces, [&](int row, int piece, char* target) {
       const auto store = [&](uint4 values, unsigned vector, bool exists) {
-        if (compresses) return store_compressed(shape_.format, shape_.hidden, stretch, target, values, vector, exists);
+        if (compresses)
+          return store_compressed(shape_.format, shape_.hidden, stretch, target, values, vector, exists);
         if (exists) stretch.store(reinterpret_cast<uint4*>(target) + vector, values);
       };
       if (what_ != Returning::kNodeSums && !shape_.is_weighted) return copy(row, piece, store);
       const Terms terms = what_ == Returning::kNodeSums ? neighbours_rows(row) : experts_rows(row);
       if (!terms.count) return;
-      shape_.format == Format::kFp16 ? sum<Fp16Pair>(terms, piece, store) : sum<Bf16Pair>(terms, piece, store);
+      shape_.format == Format::kFp16 ? sum<Fp16Pair>(terms, piece, store)
+                                     : sum<Bf16Pair>(terms, piece, store);
     });
   }
 
@@ -72,7 +76,9 @@ class ReturningRows {
     int count;
   };
 
-  __device__ __forceinline__ const Route& route(uint32_t index) const { return handle_.routes[remote_.first + index]; }
+  __device__ __forceinline__ const Route& route(uint32_t index) const {
+    return handle_.routes[remote_.first + index];
+  }
 
   __device__ __forceinline__ uint32_t own_rows() const {
     if (!remote_.count || uint64_t{remote_.first} + remote_.count > shape_.max_routes) return 0;
@@ -127,7 +133,8 @@ class ReturningRows {
 
   __device__ __forceinline__ Terms neighbours_rows(uint32_t row) const {
     const NodeSums& sums = params_.wait.sums;
-    const RowPlace place = lane_index() < sums.most_terms ? terms_of(params_.wait, peer_, row)[lane_index()] : kNoPlace;
+    const RowPlace place =
+        lane_index() < sums.most_terms ? terms_of(params_.wait, peer_, row)[lane_index()] : kNoPlace;
     const unsigned exist = __ballot_sync(kAllLanes, place < sums.room_rows);
     return {advance<uint4>(room_of(params_.wait, peer_, epoch_), place * sums.row_size.value), 1.0f,
             __popc(exist & ~(exist + 1))};

@@ -15,7 +15,8 @@ class SentCall {
   using Receive =
       std::variant<Received, DispatchRecv, TokenRecv, CompactRecv, CombineRecv, BiasedCombineRecv>;
 
-  SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, Expected expected, const NodeSums& sums = {})
+  SentCall(const Endpoint& endpoint, const Receive& receive, Epoch* epoch, Expected expected,
+           const NodeSums& sums = {})
       : endpoint_(endpoint), receive_(receive), epoch_(epoch), expected_(expected), sums_(sums) {}
 
   // For a token-major combine that was sent as deferred.
@@ -35,7 +36,8 @@ class SentCall {
     constexpr Phase kPhase =
         std::is_base_of_v<CombineRecv, Params> ? Phase::kCombineReceive : Phase::kDispatchReceive;
     if (endpoint_.has_peer_waiter())
-      endpoint_.launch_wait(stream, endpoint_.wait_of(kPhase, params.handle, epoch_, expected_, sums_, params.waited_ns));
+      endpoint_.launch_wait(
+          stream, endpoint_.wait_of(kPhase, params.handle, epoch_, expected_, sums_, params.waited_ns));
     launch_receive(endpoint_.on(stream), params);
   }
 

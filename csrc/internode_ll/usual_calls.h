@@ -161,8 +161,8 @@ class UsualCombine : UsualCall {
     const auto send = [&](Address stream) {
       return plan_.combine(stream, handle, tokens, record.has_flags, handle + HandleLayout::kHeadBytes,
                            rows_at, rows_.size(-2) * hidden, hidden, ids_at, ids_.has_wide_values(),
-                           weights_at, sums_at, is_deferred, is_deferred, is_deferred && !has_out, waited_.first,
-                           waited_.second, std::numeric_limits<int>::max(), 0, 0, 1, 0);
+                           weights_at, sums_at, is_deferred, is_deferred, is_deferred && !has_out,
+                           waited_.first, waited_.second, std::numeric_limits<int>::max(), 0, 0, 1, 0);
     };
     return py::make_tuple(
         sums, start(engine, is_deferred, send, py::make_tuple(sums, ids, weights), routing, nullptr));

@@ -101,7 +101,9 @@ class Buffer:
             ranks_per_node, num_qps_per_rank, allow_nvlink_for_low_latency_mode, allow_mnnvl or use_fabric
         )
         nbytes = num_rdma_bytes if low_latency_mode else max(num_nvl_bytes, 1)
-        settings = Settings.checked(nbytes, device, backend, timeout_s, max_sms, enable_shrink, links, allow_multiple_reduction)
+        settings = Settings.checked(
+            nbytes, device, backend, timeout_s, max_sms, enable_shrink, links, allow_multiple_reduction
+        )
         rendezvous = Rendezvous(group, comm, timeout_s)
         within("the number of ranks", rendezvous.ranks, 1, MAX_RANKS, "use a buffer per subgroup")
         rendezvous = rendezvous.attempt("buffer")

@@ -76,7 +76,8 @@ class _V2Buffer:
             allow_mnnvl=True,
             explicitly_destroy=explicitly_destroy,
             timeout_s=timeout_s,
-            allow_multiple_reduction=allow_hybrid_mode and allow_multiple_reduction,
+            # A batch's size decides whether its rows are summed within nodes, and so would change its bits.
+            allow_multiple_reduction=allow_hybrid_mode and allow_multiple_reduction and not deterministic,
             **options,
         )
         buffer._normal.num_rdma_bytes = normal_bytes

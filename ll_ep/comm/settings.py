@@ -80,7 +80,9 @@ class Settings:
         chosen = _full_device(device)
         if backend == "cuda" and chosen.type != "cuda":
             raise ValueError(f"backend='cuda' needs a CUDA device, not {chosen}: leave backend out")
-        return Settings(int(nbytes), chosen, backend, timeout_s, max_sms, bool(shrink), links, bool(sums_within_nodes))
+        return Settings(
+            int(nbytes), chosen, backend, timeout_s, max_sms, bool(shrink), links, bool(sums_within_nodes)
+        )
 
 
 def _full_device(device: torch.device | str | int | None) -> torch.device:

@@ -196,7 +196,7 @@ class Kernel {
   // A packed message of two lines has two parts, or on every other such call, one part that goes in two
   // rounds.
   bool pack_and_put() {
-    const Epoch epoch = me_.sends[kind_] + (kind_ == kCombine);
+    const Epoch epoch = me_.sends[kind_] + 1;
     const int lines = blocks(rank_, epoch);
     const bool in_rounds = lines > 1 && epoch % 4 == 3;
     const bool last_round = !in_rounds || thread_.stage != kStart;
@@ -221,7 +221,8 @@ class Kernel {
                           0, payload(peer, rank_, epoch, line));
         if (apart) remote_.link.post(Message::kSignalAlone, peer, remote_.counter(kind_, epoch), 1);
       }
-      if (last_round) remote_.post_message_header(kind_, peer, epoch, {header_words(epoch, {1, uint32_t(epoch)})}, lines);
+      if (last_round)
+        remote_.post_message_header(kind_, peer, epoch, {header_words(epoch, {1, uint32_t(epoch)})}, lines);
     });
     if (!last_round) return enter(kWrite);
     end();

@@ -16,6 +16,8 @@ def parts_of(rows):
 
 
 class Reference:
+    node_of = int  # As in add_up() of the harness.
+
     def __init__(self, case, rank, ranks, cap):
         self.case, self.rank, self.ranks, self.cap = case, rank, ranks, cap
         self.everyone = [self._without_repeats(case.inputs(each, "cpu")) for each in range(ranks)]
@@ -128,15 +130,18 @@ class Reference:
         return y
 
     def sums(self, biases, sums_on_ranks):
-        """The biases first, and then a rank's sum where its last choice stands."""
+        """The biases first, and then a rank's sum, or a node's, where its last choice stands."""
         sums = torch.empty(len(self.sent.ids), self.case.hidden).bfloat16()
         for token, homes in enumerate(map(self._homes_of, self.sent.ids.tolist())):
             outputs, terms = self.outputs[self.rank][token], [bias[token] for bias in biases]
-            for k, home in enumerate(homes):
-                if home is not None and not sums_on_ranks:
+            nodes = [None if home is None else self.node_of(home) for home in homes]
+            for k, node in enumerate(nodes):
+                if node is not None and not sums_on_ranks:
                     terms.append(outputs[k])
-                elif home is not None and home not in homes[k + 1 :]:
-                    terms.append(self._add_up(outputs[[each == home for each in homes]]))
+                elif node is not None and node not in nodes[k + 1 :]:
+                    ranks = sorted({home for home, at in zip(homes, nodes, strict=True) if at == node})
+                    by_rank = (self._add_up(outputs[[home == rank for home in homes]]) for rank in ranks)
+                    terms.append(self._add_up(by_rank))
             sums[token] = self._add_up(terms)
         return sums
 

@@ -74,7 +74,9 @@ def test_rows_that_are_longer_than_a_stage_come_as_on_one_node(kernels, wire_for
     for node_size in (2, 1):
         cluster = Cluster(kernels, 2, node_size=node_size, hidden=2304, cap=2, finds_races=False)
         if node_size == 1:
-            cluster.connect(replace(cluster.stages, parts=2, dispatch_stage_bytes=640, combine_stage_bytes=896))
+            cluster.connect(
+                replace(cluster.stages, parts=2, dispatch_stage_bytes=640, combine_stage_bytes=896)
+            )
         ExpertTrip(cluster, Format.FP8).receive()
         trip = ExpertTrip(cluster, is_weighted=True).receive().combine(wire_format=wire_format).receive()
         assert cluster.run() is None

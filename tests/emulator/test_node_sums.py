@@ -72,7 +72,9 @@ def test_the_sum_of_a_node_is_what_is_compressed(kernels):
     for rank in cluster.ranks:
         outputs = trip.x[rank, :, None].expand(-1, cluster.topk, -1)
         choices = trip.ids[rank], trip.weights[rank], cluster.experts, len(cluster.ranks)
-        assert torch.equal(trip.sums[rank], reference.combine_by_rank(outputs, *choices, as_fp8, trip.node_of(rank)))
+        assert torch.equal(
+            trip.sums[rank], reference.combine_by_rank(outputs, *choices, as_fp8, trip.node_of(rank))
+        )
 
 
 def test_a_rank_that_never_combines_is_named_and_not_those_that_wait_for_it(kernels):

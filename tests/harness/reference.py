@@ -54,7 +54,9 @@ def nodes_seen_from(rank, node_size):
     return lambda peer: peer if peer // node_size == rank // node_size else peer - peer % node_size
 
 
-def combine_by_rank(outputs, ids, weights, experts, ranks, on_the_way=lambda rows: rows, node_of=lambda rank: rank):
+def combine_by_rank(
+    outputs, ids, weights, experts, ranks, on_the_way=lambda rows: rows, node_of=lambda rank: rank
+):
     """As combine() where the dispatch had the weights: a rank sums its experts' rows, and rounds that sum."""
     homes = {expert: rank for rank in range(ranks) for expert in experts_of(rank, ranks, experts)}
     total = torch.zeros_like(outputs[:, 0], dtype=torch.float32)
@@ -65,7 +67,10 @@ def combine_by_rank(outputs, ids, weights, experts, ranks, on_the_way=lambda row
                 terms = by_rank.setdefault(homes[expert], {})
                 row, earlier = terms.get(expert, (outputs[token, k].float(), 0))
                 terms[expert] = row, earlier + weights[token, k]
-        sums = {rank: sum(row * weight for row, weight in terms.values()).bfloat16() for rank, terms in by_rank.items()}
+        sums = {
+            rank: sum(row * weight for row, weight in terms.values()).bfloat16()
+            for rank, terms in by_rank.items()
+        }
         total[token] += add_up(sums, node_of, on_the_way)
     return total.masked_fill(has_bad_id(ids, experts), torch.nan).bfloat16()
 

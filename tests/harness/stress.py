@@ -25,7 +25,7 @@ from .local_ranks import make_local_buffers
 from .nodes import hostile_nodes
 from .trips import FORMATS, as_bits, run_expert
 
-BANK_ROWS, DRAWS, CAP = 4099, 100_003, 12
+BANK_ROWS, DRAWS, CAP = 1031, 100_003, 12
 # hidden, experts, top-k and format
 SHAPES = [(7168, 8, 2, "fp8"), (2880, 19, 4, "bf16"), (1032, 16, 8, "round_scale"), (136, 37, 3, "fp8")]
 MAX_DELAY_CYCLES = 60_000
@@ -34,7 +34,7 @@ MAX_DELAY_CYCLES = 60_000
 class Bank:
     """Tokens of one shape, with what the reference makes of each."""
 
-    def __init__(self, ranks, hidden, experts, topk, name):
+    def __init__(self, ranks, summing_size, hidden, experts, topk, name):
         self.experts, self.options = experts, FORMATS[name]
         x = torch.randn(BANK_ROWS, hidden, device="cuda").bfloat16()
         ids = torch.randint(-1, experts, (BANK_ROWS, topk), device="cuda")
@@ -48,15 +48,21 @@ class Bank:
         self.homes = torch.tensor([*homes, -1], device="cuda")[ids]
         self.ranks, self.outputs = ranks, run_expert(values[:, None], ids[..., None])
         self.sums, self.sums_by_rank, self.token_sums = self.sums_without(-1)
+        # For each rank: the last two, if other nodes sum their rows first.
+        self.node_sums = [(self.sums_by_rank, self.token_sums)] * ranks
+        for first in range(0, ranks, summing_size) if summing_size else ():
+            sums = self.sums_without(-1, reference.nodes_seen_from(first, summing_size))[1:]
+            self.node_sums[first : first + summing_size] = [sums] * summing_size
 
-    def sums_without(self, lost):
+    def sums_without(self, lost, node_of=lambda rank: rank):
         ids = self.ids.where(self.homes != lost, -1)
         on_host = (each.cpu() for each in (self.outputs, ids, self.weights))
-        reached = sum((self.homes == rank).any(1, keepdim=True) for rank in range(self.ranks) if rank != lost)
+        live = set(range(self.ranks)) - {lost}
+        returned = {rank: self.x * (self.homes == rank).any(1, keepdim=True) for rank in live}
         return (
             reference.combine(self.outputs, ids, self.weights, self.experts),
-            reference.combine_by_rank(*on_host, self.experts, self.ranks).cuda(),
-            (self.x.float() * reached).bfloat16(),
+            reference.combine_by_rank(*on_host, self.experts, self.ranks, node_of=node_of).cuda(),
+            reference.add_up(returned, node_of).bfloat16(),
         )
 
     def lose(self, rank):
@@ -92,6 +98,7 @@ class StreamRank:
         self.stream = torch.cuda.Stream()
         self.trips = torch.zeros(1, dtype=torch.int64, device="cuda")
         self.wrong = torch.zeros((), dtype=torch.bool, device="cuda")
+        self.summed = torch.zeros((), dtype=torch.int64, device="cuda")
         self.rows = torch.arange(buffer.group_size * CAP, device="cuda")
 
     def trip(self, script):
@@ -120,7 +127,7 @@ class StreamRank:
         self.wrong |= (ids != torch.where(is_local, bank.ids[drawn], -1)).any()
         self.wrong |= (weights != bank.weights[drawn] * is_local).any()
         self.wrong |= ((rows != bank.x[drawn]).any(1) & is_local.any(1)).any()
-        self.wrong |= (out != bank.token_sums[mine]).any()
+        self.check_sums(script, out, bank.token_sums[mine], bank.node_sums[buffer.rank][1][mine])
 
     def expert_major(self, script, drawn, mine):
         buffer, bank = self.buffer, script.bank
@@ -149,7 +156,16 @@ class StreamRank:
         self.wrong |= (counts != chosen.sum(1)).any()
         for ours, expected in zip(received, bank.received, strict=True):
             self.wrong |= ((as_bits(ours) != expected[expected_rows]).any(2) & filled).any()
-        self.wrong |= (out != (bank.sums_by_rank if script.is_weighted else bank.sums)[mine]).any()
+        if script.is_weighted:
+            self.check_sums(script, out, bank.sums_by_rank[mine], bank.node_sums[buffer.rank][0][mine])
+        else:
+            self.wrong |= (out != bank.sums[mine]).any()
+
+    def check_sums(self, script, out, direct, summed):
+        """The size of its dispatch decides which of the two a combine with no hook gives."""
+        differs = (out != direct).any()
+        self.summed += differs
+        self.wrong |= differs if script.has_hooks else differs & (out != summed).any()
 
     def play(self, scripts, order, choose):
         trips = [self.trip(script) for script in scripts]
@@ -228,20 +244,22 @@ def capture(rank, scripts, order, choose):
 
 
 def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=None, loses_a_rank=False):
-    """Returns how many trips each rank made, and whether any saw a wrong value."""
+    """Returns how many trips each rank made, whether any saw a wrong value, and how many were summed."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
-    banks = [Bank(rank_count, *shape) for shape in SHAPES]
+    shrink |= loses_a_rank
+    banks = [Bank(rank_count, None if shrink else node_size, *shape) for shape in SHAPES]
     nbytes = max(ll_ep.Buffer.get_low_latency_rdma_size_hint(CAP, h, rank_count, e) for h, e, _, _ in SHAPES)
     # Every rank's waiting kernel, and the one that starts behind it, must fit on the GPU at once.
     sms = torch.cuda.get_device_properties(0).multi_processor_count - rank_count * bool(node_size)
-    shrink |= loses_a_rank
     heap_bytes = BufferLayout.within(nbytes, rank_count).for_kernels(shrink, networked=True).nbytes
     max_sms, nodes = sms // (2 * rank_count), hostile_nodes(rank_count, node_size, heap_bytes, seed)
     draws = torch.randint(BANK_ROWS, (DRAWS, rank_count * CAP), device="cuda")
     # So that the number of its tokens decides whether a rank's call has flags, or goes in bundles.
     with flags_up_to(250_000), bundles_from(1000), nodes.joining():
-        buffers = make_local_buffers(rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink)
+        buffers = make_local_buffers(
+            rank_count, nbytes, max_sms=max_sms, enable_shrink=shrink, allow_multiple_reduction=True
+        )
     ranks = [StreamRank(buffer, draws) for buffer in buffers]
     # The scripts' tensors must outlive the streams' work. Those that name slots come last, since a buffer
     # that has seen one keeps fewer other calls pending.
@@ -277,7 +295,11 @@ def stress(trips, rank_count=8, graph_count=12, seed=0, shrink=False, node_size=
         make_trips(trips - trips // 2, ranks, is_whole=False)
     for rank in ranks:
         rank.buffer.check()
-    return [int(rank.trips) for rank in ranks], any(rank.wrong for rank in ranks)
+    return (
+        [int(rank.trips) for rank in ranks],
+        any(rank.wrong for rank in ranks),
+        sum(int(rank.summed) for rank in ranks),
+    )
 
 
 def main():
@@ -293,7 +315,7 @@ def main():
     # Ranks would deadlock if two shared a hardware queue.
     os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32")
     start = time.monotonic()
-    made, wrong = stress(
+    made, wrong, summed = stress(
         options.trips,
         seed=options.seed,
         shrink=options.shrink,
@@ -304,6 +326,8 @@ def main():
     print(
         f"{len(made)} ranks made {min(made)} round trips each in {time.monotonic() - start:.0f} s: {verdict}"
     )
+    if summed:
+        print(f"{summed} combines showed the rounding of a sum within a node")
     raise SystemExit(wrong or min(made) < options.trips)
 
 

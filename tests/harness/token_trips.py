@@ -23,6 +23,8 @@ def weighted_row(values, ids, weights, dtype):
 
 
 class TokenTrip:
+    node_of = int  # As in reference.add_up().
+
     def __init__(self, buffer, case, kind="bf16", batches=None, slot=None):
         self.buffer, self.case, self.kind, self.slot = buffer, case, kind, slot
         self.dtype = torch.float16 if kind in ("fp16", "mxfp8") else torch.bfloat16
@@ -80,12 +82,18 @@ class TokenTrip:
         batch = self.batches[self.buffer.rank]
         values = given(batch.x, self.kind)[0]
         views = [self.seen_by(rank, batch) for rank in range(len(self.batches))]
-        returned = [weighted_row(values, *view, self.dtype) for view in views]
+        groups = {}
+        for rank, view in enumerate(views):
+            chosen, rows = groups.get(self.node_of(rank), (False, 0))
+            returned = (
+                weighted_row(values, *view, self.dtype).float().where((view[0] >= 0).any(1, keepdim=True), 0)
+            )
+            groups[self.node_of(rank)] = chosen | (view[0] >= 0), rows + returned
         total = torch.zeros(batch.x.shape)
-        for k in range(batch.ids.shape[1]):  # A rank's row is added where its first expert stands.
-            for (ids, _), rows in zip(views, returned, strict=True):
-                is_first = (ids[:, k] >= 0) & (ids[:, :k] < 0).all(1)
-                total += rows.float().where(is_first[:, None], 0)
+        for k in range(batch.ids.shape[1]):  # A row is added where its first expert stands.
+            for chosen, rows in groups.values():
+                is_first = chosen[:, k] & ~chosen[:, :k].any(1)
+                total += rows.to(self.dtype).float().where(is_first[:, None], 0)
         total.masked_fill_(reference.has_bad_id(batch.ids, self.case.experts), torch.nan)
         assert_same_sums(self.out, total.to(self.dtype))
 

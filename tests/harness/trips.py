@@ -184,6 +184,8 @@ class Trip:
 class WeightedTrip(Trip):
     """Its dispatch has the weights too."""
 
+    node_of = int  # As in reference.add_up().
+
     def dispatch(self, **options):
         return super().dispatch(topk_weights=self.weights, **options)
 
@@ -191,5 +193,5 @@ class WeightedTrip(Trip):
         mine = self.batches[self.buffer.rank]
         outputs = run_expert(self.encode(mine.x)[0][:, None], mine.ids[..., None])
         return reference.combine_by_rank(
-            outputs, mine.ids, mine.weights, self.case.experts, len(self.batches)
+            outputs, mine.ids, mine.weights, self.case.experts, len(self.batches), node_of=self.node_of
         )

@@ -135,5 +135,5 @@ def test_kernels_keep_to_the_sm_budget(rank):
     grids = [
         event["args"]["grid"] for event in events if event.get("cat") == "kernel" and "ll_ep" in event["name"]
     ]
-    assert len(grids) == (9 if rank.ranks_per_node else 4)
+    assert len(grids) == (8 if rank.ranks_per_node else 4)
     assert max(grids) == [5, 1, 1]

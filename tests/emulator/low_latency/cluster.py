@@ -25,7 +25,7 @@ class Cluster:
     """The `flagged` ranks send their calls in cells. With no `hooks`, a call may be one kernel.
 
     With a `node_size`, other nodes lie behind the simulated NIC, and the `bundling` ranks send bundles.
-    The `idle` ones have no tokens, and send direct. With `may_sum` and no hooks, the rows of a bundle return summed.
+    The `idle` ones have no tokens, and send direct. With `may_sum` and no hooks, a bundle returns summed.
     """
 
     def __init__(
@@ -125,7 +125,8 @@ class Cluster:
         """Runs the kernels. Returns the peers that each live rank has found silent."""
         assert not self.kernels.run(self.seed)
         return {
-            rank: {each.peer for each in self.new_faults(rank) if each.cause == Cause.SILENCE} for rank in self.live
+            rank: {each.peer for each in self.new_faults(rank) if each.cause == Cause.SILENCE}
+            for rank in self.live
         }
 
     def run(self):
@@ -239,7 +240,12 @@ class ExpertTrip(Trip):
         outputs = self.x[rank, :, None].expand(-1, self.cluster.topk, -1)
         if self.shape.is_weighted:
             return reference.combine_by_rank(
-                outputs, ids, self.weights[rank], self.cluster.experts, len(self.cluster.ranks), node_of=self.node_of(rank)
+                outputs,
+                ids,
+                self.weights[rank],
+                self.cluster.experts,
+                len(self.cluster.ranks),
+                node_of=self.node_of(rank),
             )
         return reference.combine(outputs, ids, self.weights[rank], self.cluster.experts)
 
