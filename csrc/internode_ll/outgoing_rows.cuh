@@ -50,7 +50,7 @@ class OutgoingRows {
   __device__ __forceinline__ void copy(const Stretch& stretch) const {
     stretch.for_each_piece(front_, params_.row_size, params_.pieces, [&](int row, int piece, char* target) {
       const uint32_t token = wanted_.token_of(row), words = shape_.scale_words;
-      RowPiece<Vector> values;
+      RowPiece<Vector> values{};
       values.load(values_of(token), params_.values_split, piece);
       for (uint32_t word = piece * kWarpSize + lane_index(); word < words;
            word += params_.pieces.value * kWarpSize)

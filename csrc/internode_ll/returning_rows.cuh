@@ -94,7 +94,7 @@ class ReturningRows {
   __device__ __forceinline__ void copy(int row, int number, Store store) const {
     const Route ours = route(row);
     if (!ExpertRows::contains(shape_, ours)) return;
-    RowPiece<uint4> piece;
+    RowPiece<uint4> piece{};
     piece.load(params_.x.row(ours), params_.split, number);
     piece.for_each(store);
   }
@@ -105,7 +105,7 @@ class ReturningRows {
     const int runs = split.vectors_per_piece / kWarpSize;
     const int end = min((number + 1) * runs, ceil_div(split.vectors, kWarpSize));
     if (number * runs >= end) return;
-    SummedPiece<Pair> piece;
+    SummedPiece<Pair> piece{};
     piece.load(terms.row, terms.weight, 0, terms.count, number * runs, end, split.vectors);
     piece.for_each(store);
   }
