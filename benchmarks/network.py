@@ -35,6 +35,7 @@ from .simulated_nic.network import Link, SimulatedNetwork
 MODEL, NODE_SIZE, TOKENS = "deepseek-v3", 8, (1, 8, 32, 128)
 CALLS, SAMPLES, WORK_US, NEVER_BYTES = 40, 7, 200, 2**31 - 1
 INSTANT = Link(bytes_per_us=10**9, latency_ns=0, message_ns=0)
+HEAD_START_CYCLES = 20_000_000  # For the host, which has launched every graph by then.
 SLOWER = 5  # For a wire that outlasts the send on the node, which otherwise hides it.
 Step = Callable[[Rank], object]
 DISPATCH, RECEIVE, COMBINE = map(methodcaller, ("dispatch", "receive", "combine"))
@@ -65,6 +66,7 @@ class Cluster:
         with self.network.joining(), patch.object(Stages, "least_saved_bytes", least_saved_bytes):
             self.buffers = on_local_ranks(ranks, make)
         self.streams = [torch.cuda.Stream() for _ in self.buffers]
+        torch.cuda._sleep(1)  # A first launch waits for the whole GPU, so it must come before the NICs run.
 
     def checked_ranks(self, tokens: int, kind: type[Rank] = Rank) -> list[Rank]:
         torch.manual_seed(tokens)
@@ -86,7 +88,10 @@ class Cluster:
         times = []
         for _ in range(samples):
             with self.network.running(self.streams):
-                # The first replay lines the ranks up, and covers the host's launches.
+                for stream in self.streams:
+                    with torch.cuda.stream(stream):
+                        torch.cuda._sleep(HEAD_START_CYCLES)
+                # The first replay lines the ranks up.
                 marks = [self._replay(graphs) for _ in range(2)]
             times.append(max(start.elapsed_time(end) for start, end in zip(*marks, strict=True)))
         for buffer in self.buffers:

@@ -161,6 +161,11 @@ __device__ __forceinline__ bool all_at_barrier(bool vote) {
   return all;
 }
 
+// As __syncthreads(), among the block's first threads. The others may meanwhile wait at that one.
+__device__ __forceinline__ void sync_first_threads(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
 // Hides how an address was made, so that the compiler keeps it instead of making it again at each use.
 template <typename T>
 __device__ __forceinline__ T* pinned(T* address) {

@@ -104,7 +104,15 @@ struct Endpoint {
 
   WaitKernel wait_of(Phase phase, const Handle& handle, Epoch* epoch, Expected expected, const NodeSums& sums,
                      Counters<int64_t> waited_ns = {}) const {
-    return {window, network, phase, epoch, handle, waited_ns, expected.may_have_bundles, sums};
+    return {window,
+            network,
+            phase,
+            epoch,
+            handle,
+            waited_ns,
+            expected.may_have_bundles,
+            phase == Phase::kDispatchReceive && expected.has_bundles,
+            sums};
   }
 
   void launch_wait(Address stream, const WaitKernel& params) const {

@@ -14,7 +14,7 @@ struct Expected {
   int routes;
   int most_routes;  // If every rank had as many tokens as the cap allows.
   bool has_flags;
-  bool may_have_bundles;
+  bool may_have_bundles, has_bundles;
 };
 
 void launch_dispatch_send(const Launcher& launcher, DispatchSend params, bool has_flags);

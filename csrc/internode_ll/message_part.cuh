@@ -54,7 +54,8 @@ class MessagePart {
     }
     if (part == 0 && threadIdx.x == 0) {
       protocol_.post_message_header(kKind, peer, epoch_, header, size_);
-      protocol_.of(peer, kKind).bytes_sent += uint64_t{size_} * kLineBytes + sizeof(MessageHeader);
+      ptx::add_between_blocks(&protocol_.of(peer, kKind).bytes_sent,
+                              uint64_t{size_} * kLineBytes + sizeof(MessageHeader));
     }
   }
 

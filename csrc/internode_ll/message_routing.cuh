@@ -6,14 +6,28 @@
 
 namespace ll_ep::internode_ll {
 
-// How many of all tokens' choices are for the ranks below this one. The whole block calls it.
+// Routing is a chain of short steps, so only a block's first warps do it. The rest can pack rows meanwhile.
+struct RoutingWarps {
+  static_assert(kPutWarps / 4 * kWarpSize <= Tally::kTileTokens);
+
+  __device__ __forceinline__ static int count() { return ceil_div(warps_per_block(), 4); }
+  __device__ __forceinline__ static int threads() { return count() * kWarpSize; }
+  __device__ __forceinline__ static bool include_this_one() { return warp_index() < count(); }
+  __device__ __forceinline__ static void sync() { ptx::sync_first_threads(threads()); }
+  __device__ __forceinline__ static BlockSum sum(int value) {
+    return block_sum(value, count(), [] { sync(); });
+  }
+};
+
+// How many of all tokens' choices are for the ranks below this one. The routing warps call it.
 __device__ __forceinline__ uint32_t choices_below(const PutDispatch& params, int rank) {
   const unsigned experts = params.shape.experts.first_of(rank);
   int count = 0;
-#pragma unroll 2
-  for (int choice = threadIdx.x; choice < params.tokens * params.shape.topk.value; choice += blockDim.x)
+#pragma unroll 8
+  for (int choice = threadIdx.x; choice < params.tokens * params.shape.topk.value;
+       choice += RoutingWarps::threads())
     count += static_cast<unsigned>(expert_of(params, choice)) < experts;
-  return block_sum(count).total;
+  return RoutingWarps::sum(count).total;
 }
 
 // Past the rows that same-node peers may write.
@@ -57,32 +71,32 @@ class MessageRouting {
         first_return_row_(first_return_row),
         routing_(routing) {}
 
-  // The whole block calls it. It calls `on_token(token, its choices on the peer, row)` for every token.
+  // The routing warps call it. It calls `on_token(token, its choices on the peer, row)` for every token.
   template <typename OnToken>
   __device__ __forceinline__ MessageSizes write(OnToken on_token) const {
     extern __shared__ uint4 tally_memory[];
     Tally tally(tally_memory, counted_experts_);
-    const int tile_tokens = counted_experts_ ? min(Tally::kTileTokens, blockDim.x) : blockDim.x;
+    const int tile_tokens = RoutingWarps::threads();
     uint32_t rows = 0, answers = 0;
     for (int tile = 0; tile < params_.tokens; tile += tile_tokens) {
-      for (int expert = threadIdx.x; expert < counted_experts_; expert += blockDim.x)
-        tally.start_tile(expert, tile ? tally.count(expert) : 0);
-      const int token = static_cast<int>(threadIdx.x) < tile_tokens ? tile + threadIdx.x : params_.tokens;
+      for (int local = threadIdx.x; local < counted_experts_; local += tile_tokens)
+        tally.start_tile(local, tile ? tally.count(local) : 0);
+      const int token = tile + threadIdx.x;
       const unsigned theirs = choices_on(params_, token, peer_, 1);
       const unsigned answered = answered_choices(params_, token, theirs);
-      __syncthreads();
+      RoutingWarps::sync();
       for (unsigned rest = counted_experts_ ? answered : 0; rest; rest &= rest - 1)
         tally.choose(expert(token, __ffs(rest) - 1) - first_expert_, threadIdx.x);
       // Rows count in the high half, and answered choices in the low.
-      const BlockSum sums = block_sum((theirs != 0) << 16 | __popc(answered));
+      const BlockSum sums = RoutingWarps::sum((theirs != 0) << 16 | __popc(answered));
       const uint32_t row = rows + (sums.before >> 16);
       if (token < params_.tokens) on_token(token, theirs, row);
       if (theirs) write_token(tally, token, theirs, answered, row, answers + (sums.before & 0xffff));
       rows += sums.total >> 16, answers += sums.total & 0xffff;
-      __syncthreads();
+      RoutingWarps::sync();
     }
-    for (int expert = threadIdx.x; rows && expert < counted_experts_; expert += blockDim.x)
-      reinterpret_cast<int*>(routing_)[expert] = tally.count(expert);
+    for (int local = threadIdx.x; rows && local < counted_experts_; local += tile_tokens)
+      reinterpret_cast<int*>(routing_)[local] = tally.count(local);
     return {shape_, rows, answers};
   }
 

@@ -36,9 +36,8 @@ class NetworkPlan {
                                        network.forwarding.node_size + std::min(most_parts, kMostBundleParts))
                           : endpoint.parts_for_sms(std::min(network.parts, most_parts), launcher.max_sms);
     const RowSplit values = shape_.split_values();
-    const Divisor pieces = is_quantised_in_send(shape_.format)
-                               ? Divisor(ceil_div(shape_.hidden, kChunkValues * kChunksInFlight))
-                               : values.pieces;
+    const Divisor pieces =
+        is_quantised_in_send(shape_.format) ? quantised_pieces(tokens.tokens, parts) : values.pieces;
     Grid grid = put_grid(messages * parts, launcher.max_sms);
     grid.shared_bytes = shape_.is_token_major() ? 0 : shape_.experts.first_of(1) * kTallyBytesPerExpert;
     const NetworkKernels& kernels = endpoint.network_kernels;
@@ -51,12 +50,10 @@ class NetworkPlan {
                    const ExpertRows& x, bool is_first, bool has_hook) const {
     const NetworkWindow& network = endpoint.network;
     const bool offers_sum = sums_.room_rows && is_first && !has_hook;
-    const int roles = 1 + offers_sum, blocks = std::max(launcher.max_sms / roles, 1);
-    const int parts = endpoint.parts_for_sms(network.parts, blocks);
+    const int parts = endpoint.parts_for_sms(network.parts, launcher.max_sms);
     const int sum_parts =
-        offers_sum ? std::clamp(blocks / network.forwarding.remote_nodes, 1, network.parts) : 0;
-    Grid grid = put_grid(network.remote_peers * parts, blocks);
-    grid.roles = roles;
+        offers_sum ? std::clamp(launcher.max_sms / network.forwarding.remote_nodes, 1, network.parts) : 0;
+    const Grid grid = put_grid(network.remote_peers * parts, launcher.max_sms);
     launcher.launch(endpoint.network_kernels.put_combine, grid,
                     PutCombine{wait, is_first, offers_sum, shape_, x, Divisor(shape_.row_size),
                                RowSplit(shape_.hidden * sizeof(uint16_t) / sizeof(uint4)), parts, sum_parts});
@@ -77,6 +74,13 @@ class NetworkPlan {
             static_cast<uint32_t>(cap),
             0,
             shape.experts};
+  }
+
+  // A warp has as many chunks in flight as it can hold, unless that would leave others with none.
+  Divisor quantised_pieces(int tokens, int parts) const {
+    const int chunks = ceil_div(shape_.hidden, kChunkValues);
+    return Divisor(
+        std::clamp(parts * kPutWarps / std::max(tokens, 1), ceil_div(chunks, kChunksInFlight), chunks));
   }
 
   // If SMs allow, the first block has only the waiting to do.

@@ -68,7 +68,7 @@ __device__ __forceinline__ SumVerdict judge_offers(const WaitKernel& wait, Epoch
   const Window& window = wait.window;
   PeerWaiter<Link> waiter(wait);
   Header ours, theirs;
-  // Until then, other blocks of this kernel wait and forward.
+  // The blocks that hold the last parts are running, and wait for no peer.
   while (!waiter.read_offer(window.rank, epoch, ours)) __nanosleep(100);
   if (ours.signature == kLostDispatchSignature) return kNoOffer;
   waiter.wait_for_offers(epoch);

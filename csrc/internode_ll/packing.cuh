@@ -22,6 +22,8 @@ __device__ __forceinline__ bool is_last_part(uint32_t* counter, uint32_t parts) 
 struct Stretch {
   Lines first, end;
   char* target;
+  // Zero, in shared memory. With it, warps claim their pieces, so that some of them may come late.
+  int* claimed_pieces = nullptr;
 
   // One of several even parts of a whole message, which keep their places.
   __device__ __forceinline__ static Stretch part_of(Lines size, int part, int parts, char* message) {
@@ -50,13 +52,18 @@ struct Stretch {
                                                  Write write) const {
     if (end <= max(first, front)) return;
     const int end_item = (row_size.quotient(end - 1 - front) + 1) * pieces.value;
+    const int first_item = row_size.quotient(max(first, front) - front) * pieces.value;
 #pragma unroll 1
-    for (int item = row_size.quotient(max(first, front) - front) * pieces.value + uniform_warp_index();
-         item < end_item; item += warps_per_block()) {
+    for (int turn = 0, item; (item = first_item + take_piece(turn)) < end_item; ++turn) {
       const int row = pieces.quotient(item);
       write(row, pieces.remainder(item),
             target + (int64_t{row} * row_size.value + front - first) * kLineBytes);
     }
+  }
+
+  __device__ __forceinline__ int take_piece(int turn) const {
+    if (!claimed_pieces) return turn * warps_per_block() + uniform_warp_index();
+    return __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(claimed_pieces, 1) : 0, 0);
   }
 };
 

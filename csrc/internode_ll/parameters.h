@@ -245,11 +245,12 @@ struct WaitKernel {
   Handle handle;
   Counters<int64_t> waited_ns;
   bool may_have_bundles;  // Some number of tokens of this call's shape goes in bundles.
+  bool forwards_first;    // This rank has sent bundles, so it is likely to have got some.
   NodeSums sums;
 };
 
 constexpr int kPutWarps = 16;
-constexpr int kChunksInFlight = 4;
+constexpr int kChunksInFlight = 8;
 constexpr int kMostBundleParts = 32;
 
 // The caller's side of a dispatch, in any layout.
@@ -277,7 +278,7 @@ struct PutDispatch : DispatchedTokens {
 struct PutCombine {
   WaitKernel wait;
   bool is_first;    // Otherwise it follows a wait kernel and the send.
-  bool offers_sum;  // Then it has a second set of blocks.
+  bool offers_sum;  // If its routing allows that.
   Shape shape;
   ExpertRows x;
   Divisor row_size;

@@ -8,8 +8,8 @@
 
 namespace ll_ep::internode_ll {
 
-// A peer that is held up by a silent one must not be masked too. So in a buffer that shrinks, and before a
-// sum within a node, a waiting rank sends heartbeats. Each restarts its peers' clocks for it, up to a limit.
+// A peer that is held up by a silent one must not be masked too. So in a buffer that shrinks, or that sums
+// within nodes, a waiting rank sends heartbeats. Each restarts its peers' clocks for it, up to a limit.
 constexpr int kHeartbeatsPerTimeout = 4;
 constexpr int kMostTimeouts = 3;
 
@@ -81,7 +81,9 @@ class PeerWaiter {
 
     bool waiting = live && !(awaited == Awaited::kOffers && remote_);
     for (bool first_look = true;; first_look = false) {
-      if (awaited == Awaited::kCalls) look_for_same_node_calls(arrived);
+      if (!first_look && forwarder_.exists()) forwarder_.forward_a_part();
+      if (!first_look || params_.forwards_first) relay_credits();
+      if (awaited == Awaited::kCalls) look_for_same_node_calls(arrived, first_look);
       if (waiting) {
         waiting = !has_come(arrived);
         if (!first_look && waiting && is_overdue()) give_up(), waiting = false;
@@ -90,8 +92,6 @@ class PeerWaiter {
       if (!__syncthreads_or(waiting)) return;
       if (first_look) start_waiting();
       if (live) send_heartbeat_when_due();
-      relay_credits();
-      if (forwarder_.exists()) forwarder_.forward_a_part();
     }
   }
 
@@ -111,12 +111,14 @@ class PeerWaiter {
     if (forwarder_.exists() && warp_index() == warps_per_block() - 1) node_credits_.relay();
   }
 
-  __device__ __forceinline__ void look_for_same_node_calls(bool* arrived) const {
+  __device__ __forceinline__ void look_for_same_node_calls(bool* arrived, bool first_look) const {
 #pragma unroll 1
     for (int peer = warp_index(); peer < window_.ranks; peer += warps_per_block()) {
-      if (window_.topology().is_remote[peer]) continue;
+      const bool is_settled =
+          lane_index() == 0 && (first_look ? window_.topology().is_remote[peer] : arrived[peer]);
       Header header;
       const bool all =
+          __any_sync(kAllLanes, is_settled) ||
           __all_sync(kAllLanes, protocol_of(window_).has_arrived(kind_, peer, epoch_, lane_index(), header));
       if (lane_index() == 0) arrived[peer] = all;
     }
@@ -126,8 +128,9 @@ class PeerWaiter {
   // Passes its header on to where the receive looks for a same-node peer's.
   __device__ __forceinline__ bool take_remote_call() {
     const int carrier = its_carrier();
-    if (carrier != peer_ && is_masked(window_, kind_, carrier)) return take_empty_call(), true;
+    const uint32_t carriers_mask = mask_of(window_, kind_, carrier);
     const bool is_direct = network_.has_landed(kind_, peer_, epoch_);
+    if (carrier != peer_ && carriers_mask != kUnmasked) return take_empty_call(), true;
     if (!is_direct && !has_come_indirectly(carrier)) return false;
     if (forwards_ && kind_ == kDispatch && is_direct) forwarder_.attend(peer_, slot_of(epoch_), epoch_);
     const MessageHeader header =
@@ -209,7 +212,7 @@ class PeerWaiter {
     if (forwarder_.exists() && remote_) return_own_credits();
     for (int slot = 0; forwards_ && slot < kSlots; ++slot)
       forwarder_.attend(peer_, slot, forwarder_.last_sent(slot));
-    if (!window_.writer_region && awaited_ != Awaited::kOffers) return;
+    if (!window_.writer_region && !forwarding_.may_sum) return;
     if (remote_) {
       network_.link.set(peer_, heartbeat_of(window_.rank), now);
     } else {
@@ -242,7 +245,7 @@ template <typename Link, Kind kKind>
 __device__ __forceinline__ Epoch start_put(const WaitKernel& wait) {
   ptx::follow_previous_kernel();
   const Epoch epoch = number_of_send(wait.window.state().send_counters[kKind]);
-  if (blockIdx.x == 0 && blockIdx.y == 0) PeerWaiter<Link>(wait).open_send(epoch);
+  if (blockIdx.x == 0) PeerWaiter<Link>(wait).open_send(epoch);
   return epoch;
 }
 

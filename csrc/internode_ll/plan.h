@@ -329,7 +329,7 @@ class Plan {
   Expected expect(int tokens, bool has_flags) const {
     const int ranks = endpoint_.window.ranks, per_token = shape_.is_token_major() ? ranks : shape_.topk.value;
     return {tokens * per_token, static_cast<int>(shape_.expert_rows) / ranks * per_token, has_flags,
-            network_.bundles().may_have_bundles()};
+            network_.bundles().may_have_bundles(), has_bundles(tokens)};
   }
 
   Endpoint endpoint_;

@@ -61,7 +61,7 @@ struct LocalState {
   // The last call whose send has had its credits, where other blocks of its kernel wait for that.
   alignas(128) Words<Epoch> opened;
   Words<Epoch> sum_verdict;  // A combine's epoch, and its SumVerdict.
-  uint32_t offered_parts;
+  uint32_t claimed_offer_parts, offered_parts;
   EpochPerSlot relayed[kKinds];  // The credits that this rank has given for its whole node.
 };
 

@@ -27,23 +27,28 @@ class BundlePart {
         head_{wanted_.rows, params.shape.row_size, params.row_split} {}
 
   __device__ __forceinline__ void run() const {
+    __shared__ int claimed_pieces;
+    if (threadIdx.x == 0) claimed_pieces = 0;
     wait_until_opened<kDispatch>(window_, epoch_);
     const bool is_sent = !is_masked(window_, kDispatch, forwarder_);
-    const uint32_t earlier_choices = part_ < node_size_ ? choices_below(params_, first_peer_) : 0;
+    if (part_ < node_size_ && RoutingWarps::include_this_one()) {
+      const uint32_t earlier_choices = choices_below(params_, first_peer_);
 #pragma unroll 1
-    for (int on_node = part_; on_node < node_size_; on_node += params_.parts)
-      make_parcel(on_node, earlier_choices, is_sent);
-    if (!is_sent) return;
+      for (int on_node = part_; on_node < node_size_; on_node += params_.parts)
+        make_parcel(on_node, earlier_choices, is_sent);
+    }
     // Where blocks abound, those that make a parcel do no more.
     const int without_rows = params_.parts > 2 * node_size_ ? node_size_ : 0;
-    if (part_ >= without_rows)
-      OutgoingRows(params_, wanted_, 0)
-          .pack(Stretch::part_of(head_.rows * head_.row_size, part_ - without_rows,
-                                 params_.parts - without_rows,
-                                 advance(bundle_.start, bundle_.rows_offset())));
-    if (part_ == 0 && threadIdx.x == 0) bundle_.head() = head_;
+    if (is_sent && part_ >= without_rows) {
+      Stretch share =
+          Stretch::part_of(head_.rows * head_.row_size, part_ - without_rows, params_.parts - without_rows,
+                           advance(bundle_.start, bundle_.rows_offset()));
+      share.claimed_pieces = &claimed_pieces;
+      OutgoingRows(params_, wanted_, 0).pack(share);
+    }
+    if (is_sent && part_ == 0 && threadIdx.x == 0) bundle_.head() = head_;
     __syncthreads();
-    if (warp_index() == 0) put_if_last();
+    if (is_sent && warp_index() == 0) put_if_last();
   }
 
  private:
@@ -92,8 +97,8 @@ class BundlePart {
   __device__ __forceinline__ void put_if_last() const {
     if (!is_last_part(&forwarding_.mailboxes[forwarder_].packed_parts, params_.parts)) return;
     const size_t bytes = size_t{routing_offset(node_size_, wanted_.choices)} * kLineBytes;
-    if (lane_index() == 0)
-      params_.wait.network.mailboxes[mailbox_index(forwarder_, kDispatch)].bytes_sent += bytes;
+    RemoteMailbox& mailbox = params_.wait.network.mailboxes[mailbox_index(forwarder_, kDispatch)];
+    if (lane_index() == 0) ptx::add_between_blocks(&mailbox.bytes_sent, bytes);
     const int slot = slot_of(epoch_);
     const Lines landing = forwarding_.landing(slot, forwarding_.remote_node(window_.rank, forwarder_));
     Link(window_).warp_start_put_and_set(forwarder_, advance(window_.base, landing), bundle_.start, bytes,

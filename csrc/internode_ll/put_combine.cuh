@@ -1,7 +1,8 @@
-// Packs and puts a combine's message for each remote peer. If it offers a sum within the node, a second set
-// of blocks does what follows from the verdict. The first set comes first, and never waits for those.
+// Packs and puts a combine's message for each remote peer. If it may offer a sum within the node, a second
+// round does what follows from the verdict.
 #pragma once
 
+#include "common/block_sum.cuh"
 #include "internode_ll/message_part.cuh"
 #include "internode_ll/returning_rows.cuh"
 
@@ -18,53 +19,61 @@ class CombinePutter {
         epoch_(epoch) {}
 
   __device__ __forceinline__ void run() const {
-    const bool could_offer = is_sum_possible(), follows_verdict = blockIdx.y;
-    if (follows_verdict && !could_offer) return;
+    const bool could_offer = is_sum_possible();
     if (params_.is_first) wait_until_opened<kCombine>(window_, epoch_);
-    const bool offers = !follows_verdict && could_offer && !has_masks();
-    const SumVerdict verdict = follows_verdict ? wait_for_verdict<Link>(wait_, epoch_) : kNoOffer;
-    if (follows_verdict && verdict == kNoOffer) return;
-    if (!follows_verdict && !offers && forwarding_.may_sum && blockIdx.x == 0 && warp_index() == 0)
+    const bool offers = could_offer && !has_masks();
+    if (!offers && forwarding_.may_sum && blockIdx.x == 0 && warp_index() == 0)
       post_offer(wait_, epoch_, {kLostDispatchSignature});
-
-    const bool sums = verdict == kAllOffer;
-    const int parts = sums ? params_.sum_parts : params_.parts;
-    const int items = parts * (sums ? forwarding_.remote_nodes : wait_.network.remote_peers);
 #pragma unroll 1
-    for (int item = first_put_item(); item < items; item += gridDim.x) {
-      const int index =
-          sums ? forwarding_.remote_index(forwarding_.partner(window_.rank, item / parts), window_.rank)
-               : Part::remote_index_of(wait_, item / parts);
-      Part message(wait_, epoch_, index, item % parts, parts);
-      const bool wants_sum = (offers || follows_verdict) && wants_a_sum(message.peer);
-      if (follows_verdict && !wants_sum) continue;
-      // After a silence, a neighbour may have summed after all. Rows that nobody awaits could land on later
-      // ones.
-      const Returning what = sums                        ? Returning::kNodeSums
-                             : verdict == kSomeAreSilent ? Returning::kNone
-                             : offers && wants_sum       ? Returning::kOwnToRoom
-                                                         : Returning::kOwn;
-      const ReturningRows rows(params_, epoch_, message.peer, what);
-      const auto pack = [&](const Stretch& stretch) { rows.pack(stretch); };
-      if (what == Returning::kOwnToRoom) {
-        pack(
-            Stretch::part_of(rows.size, message.part, parts, advance(room_for(message.peer), rows.offset())));
-      } else if (message.take_share(rows.size) && !is_masked(window_, kCombine, message.peer)) {
-        message.put(pack, window_.combine_rows(slot_of(epoch_), window_.rank) + rows.offset(),
-                    rows.message_header());
+    for (SumVerdict verdict = kNoOffer;;) {
+      const bool is_first_round = verdict == kNoOffer;
+      const int items = verdict == kAllOffer ? forwarding_.remote_nodes * params_.sum_parts
+                                             : wait_.network.remote_peers * params_.parts;
+      // A block that waits for the verdict must not depend on one that has yet to get an SM.
+      const bool claims = could_offer && is_first_round;
+#pragma unroll 1
+      for (int item = claims ? claim(items) : first_put_item(); item < items;
+           item = claims ? claim(items) : item + gridDim.x) {
+        put_part(item, offers, verdict);
+        if (offers && is_first_round) offer_if_last(items);
       }
+      if (!claims || (verdict = wait_for_verdict<Link>(wait_, epoch_)) == kNoOffer) return;
     }
-    if (offers) finish_offer();
   }
 
  private:
   using Part = MessagePart<Link, kCombine>;
 
+  __device__ __forceinline__ void put_part(int item, bool offers, SumVerdict verdict) const {
+    const bool sums = verdict == kAllOffer, follows_verdict = verdict != kNoOffer;
+    const int parts = sums ? params_.sum_parts : params_.parts;
+    const int index =
+        sums ? forwarding_.remote_index(forwarding_.partner(window_.rank, item / parts), window_.rank)
+             : Part::remote_index_of(wait_, item / parts);
+    Part message(wait_, epoch_, index, item % parts, parts);
+    const bool wants_sum = (offers || follows_verdict) && wants_a_sum(message.peer);
+    if (follows_verdict && !wants_sum) return;
+    // After a silence, a neighbour may have summed after all. Rows that nobody awaits could land on later
+    // ones.
+    const Returning what = sums                            ? Returning::kNodeSums
+                           : verdict == kSomeAreSilent     ? Returning::kNone
+                           : wants_sum && !follows_verdict ? Returning::kOwnToRoom
+                                                           : Returning::kOwn;
+    const ReturningRows rows(params_, epoch_, message.peer, what);
+    const auto pack = [&](const Stretch& stretch) { rows.pack(stretch); };
+    if (what == Returning::kOwnToRoom) {
+      pack(Stretch::part_of(rows.size, message.part, parts, advance(room_for(message.peer), rows.offset())));
+    } else if (message.take_share(rows.size) && !is_masked(window_, kCombine, message.peer)) {
+      message.put(pack, window_.combine_rows(slot_of(epoch_), window_.rank) + rows.offset(),
+                  rows.message_header());
+    }
+  }
+
   __device__ __forceinline__ bool wants_a_sum(int peer) const {
     return wait_.handle.remote_routes[peer].first_summed_row != kNotSummed;
   }
 
-  // The whole block calls these three.
+  // The whole block calls these four.
   __device__ __forceinline__ bool is_sum_possible() const {
     if (!params_.offers_sum || !params_.shape.is_whole(*wait_.handle.receipt)) return false;
     const int peer = threadIdx.x;
@@ -78,9 +87,17 @@ class CombinePutter {
     return __syncthreads_or(threadIdx.x < window_.ranks && is_masked(window_, kCombine, threadIdx.x));
   }
 
-  __device__ __forceinline__ void finish_offer() const {
+  // Each block ends on a claim past the items, and the last of those leaves the counter at zero.
+  __device__ __forceinline__ int claim(int items) const {
+    const int item = threadIdx.x == 0 ? atomicAdd(&window_.state().claimed_offer_parts, 1) : 0;
+    if (item == items + gridDim.x - 1 && threadIdx.x == 0)
+      ptx::store_relaxed(&window_.state().claimed_offer_parts, 0u);
+    return block_sum(item).total;
+  }
+
+  __device__ __forceinline__ void offer_if_last(int items) const {
     __syncthreads();
-    if (warp_index() == 0 && is_last_part(&window_.state().offered_parts, gridDim.x))
+    if (warp_index() == 0 && is_last_part(&window_.state().offered_parts, items))
       post_offer(wait_, epoch_, {params_.shape.signature, static_cast<uint32_t>(*wait_.handle.epoch)});
   }
 

@@ -26,7 +26,7 @@ __device__ __forceinline__ void put_dispatch(const PutDispatch& params) {
     if (!message.take_share(sizes.whole, sizes.routing)) continue;
     char* const routing = outbox_of(params, message.remote_index);
     uint32_t first_return_row = 0;
-    if (message.part == 0 && wanted.rows) {
+    if (message.part == 0 && wanted.rows && RoutingWarps::include_this_one()) {
       first_return_row = first_return_row_after(params, choices_below(params, message.peer));
       MessageRouting(params, message.peer, first_return_row, routing).write([](int, unsigned, uint32_t) {});
     }

@@ -32,6 +32,7 @@ WITHIN_A_GPU = {
 }
 OVER_A_NETWORK = {
     rf"wait_until_opened<k\w+>{ADDRESS}": {"not awaited": "__syncthreads()"},
+    r"RoutingWarps::sync\(\)": {"deleted": NOTHING},
     r"__threadfence\(\)": {"deleted": NOTHING},
     rf"ptx::count_arrival{ADDRESS}": {"relaxed": r"atomicAdd(\1, 1)"},
     r"nvshmem_uint64_test\(as_word\(word\), NVSHMEM_CMP_EQ, value\)": {

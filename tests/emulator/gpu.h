@@ -61,7 +61,7 @@ struct Block {
   int rank, index, blocks, threads;
   std::function<void(char*)> kernel;
   std::vector<uint4> shared;
-  Meeting meeting;
+  Meeting meeting, first_threads;
   int roles = 1;  // The grid's height. `index` and `blocks` count all its rows.
 };
 

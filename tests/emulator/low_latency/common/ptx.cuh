@@ -29,6 +29,9 @@ T* pinned(T* address) {
   return address;
 }
 inline bool all_at_barrier(bool vote) { return __syncthreads_and(vote); }
+inline void sync_first_threads(int threads) {
+  gpu::meet(gpu::warp->block->first_threads, threads, threadIdx.x, 0, true);
+}
 inline int opaque(int value) { return value; }
 
 // A kernel starts only once the one before it has ended.
