@@ -19,8 +19,10 @@ class NodeCredits {
            Link(window_).has_reached(&mailbox.node_credits[kind][slot_of(epoch)], epoch - kSlots);
   }
 
-  // A whole warp calls it. It sends what the credits have grown by, so that the order of landing is free.
+  // A kernel's first block calls it. It sends what the credits have grown by, so that the order of landing is
+  // free.
   __device__ __forceinline__ void relay() const {
+    if (warp_index() != warps_per_block() - 1) return;
     EpochPerSlot* const relayed = window_.state().relayed;
     uint32_t least_growth[kKinds * kSlots] = {~0u, ~0u, ~0u, ~0u};
     const int first = forwarding_.first_of_node(window_.rank);

@@ -3,6 +3,7 @@
 // the forwarder sums and puts. Otherwise all put their own rows.
 #pragma once
 
+#include "common/block_sum.cuh"
 #include "internode_ll/peer_waiter.cuh"
 
 namespace ll_ep::internode_ll {
@@ -93,10 +94,11 @@ __device__ __forceinline__ SumVerdict wait_for_verdict(const WaitKernel& wait, E
     }
     return verdict;
   }
-  while (threadIdx.x == 0 && ptx::acquire_between_blocks(place).word[0] >> kSumVerdictBits != epoch)
+  Epoch judged = 0;
+  while (threadIdx.x == 0 &&
+         (judged = ptx::acquire_between_blocks(place).word[0]) >> kSumVerdictBits != epoch)
     __nanosleep(100);
-  __syncthreads();
-  return static_cast<SumVerdict>(ptx::load_between_blocks(&place->word[0]) % (1 << kSumVerdictBits));
+  return static_cast<SumVerdict>(block_sum(judged % (1 << kSumVerdictBits)).total);
 }
 
 // Before a combine's receive: where each choice's row has come. Thread p says whether peer p's were summed.

@@ -40,7 +40,6 @@ class PeerWaiter {
       wait_for(drops ? Awaited::kCalls : Awaited::kCredits, drops ? epoch - kSlots : epoch);
       if (!drops) break;
       if (peer_ == 0) drained.word[slot_of(epoch_)] = epoch_;
-      __syncthreads();
     }
     if (Link::kExists && peer_ == 0) {
       ptx::fence_between_blocks();
@@ -81,8 +80,6 @@ class PeerWaiter {
 
     bool waiting = live && !(awaited == Awaited::kOffers && remote_);
     for (bool first_look = true;; first_look = false) {
-      if (!first_look && forwarder_.exists()) forwarder_.forward_a_part();
-      if (!first_look || params_.forwards_first) relay_credits();
       if (awaited == Awaited::kCalls) look_for_same_node_calls(arrived, first_look);
       if (waiting) {
         waiting = !has_come(arrived);
@@ -92,6 +89,8 @@ class PeerWaiter {
       if (!__syncthreads_or(waiting)) return;
       if (first_look) start_waiting();
       if (live) send_heartbeat_when_due();
+      relay_credits();
+      if (forwarder_.exists()) forwarder_.forward_a_part();
     }
   }
 
@@ -108,7 +107,7 @@ class PeerWaiter {
   }
 
   __device__ __forceinline__ void relay_credits() const {
-    if (forwarder_.exists() && warp_index() == warps_per_block() - 1) node_credits_.relay();
+    if (forwarder_.exists()) node_credits_.relay();
   }
 
   __device__ __forceinline__ void look_for_same_node_calls(bool* arrived, bool first_look) const {

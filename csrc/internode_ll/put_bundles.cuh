@@ -29,14 +29,13 @@ class BundlePart {
   __device__ __forceinline__ void run() const {
     __shared__ int claimed_pieces;
     if (threadIdx.x == 0) claimed_pieces = 0;
+    const bool routes = part_ < node_size_ && RoutingWarps::include_this_one();
+    const uint32_t earlier_choices = routes ? choices_below(params_, first_peer_) : 0;
     wait_until_opened<kDispatch>(window_, epoch_);
     const bool is_sent = !is_masked(window_, kDispatch, forwarder_);
-    if (part_ < node_size_ && RoutingWarps::include_this_one()) {
-      const uint32_t earlier_choices = choices_below(params_, first_peer_);
 #pragma unroll 1
-      for (int on_node = part_; on_node < node_size_; on_node += params_.parts)
-        make_parcel(on_node, earlier_choices, is_sent);
-    }
+    for (int on_node = part_; routes && on_node < node_size_; on_node += params_.parts)
+      make_parcel(on_node, earlier_choices, is_sent);
     // Where blocks abound, those that make a parcel do no more.
     const int without_rows = params_.parts > 2 * node_size_ ? node_size_ : 0;
     if (is_sent && part_ >= without_rows) {

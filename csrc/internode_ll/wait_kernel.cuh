@@ -24,7 +24,10 @@ template <typename Link>
 __device__ __forceinline__ void wait_and_forward(const WaitKernel& params) {
   ptx::follow_previous_kernel();
   const Forwarder<Link> forwarder(params.window, params.network);
-  if (Link::kExists && params.forwards_first) forwarder.forward_a_part();
+  if (Link::kExists && params.forwards_first) {
+    if (blockIdx.x == 0) NodeCredits<Link>(params.window, params.network.forwarding).relay();
+    forwarder.forward_a_part();
+  }
   if (!Link::kExists || blockIdx.x == 0) return wait_for_peers<Link>(params);
   const Epoch epoch = *params.epoch;
   if (!is_in_its_slot(epoch, params.window.state().send_counters[kDispatch])) return;

@@ -63,9 +63,9 @@ class WantedTokens {
       rows += sums.total >> 16;
       choices += sums.total & 0xffff;
     }
-    __syncthreads();
   }
 
+  // The block has passed a barrier before these two.
   __device__ __forceinline__ uint32_t row_of(uint32_t token) const {
     const Word word = words_[token / kWarpSize];
     return word.first_row + __popc(word.bits & ((1u << token % kWarpSize) - 1));

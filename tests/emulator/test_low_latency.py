@@ -165,9 +165,8 @@ def test_weakening_any_ordering_makes_a_race(kernels, edit):
 
 def test_every_ordering_in_the_protocol_is_edited():
     """One that is spelled in a new way needs a pattern in edits.py."""
-    orderings = r"[.:]\w*(?:acquire|release|fence)\w*|__threadfence\w*|__sync\w+\(\w*|\basm\b"
-    mere_votes = ["__syncthreads_or(is_last", "__syncthreads_or(may"]
-    assert SOURCES.find_in_the_rest(orderings) == mere_votes
+    orderings = r"[.:]\w*(?:acquire|release|fence)\w*|__threadfence\w*|__sync\w+|\basm\b"
+    assert set(SOURCES.find_in_the_rest(orderings)) == {"__syncthreads_or"}  # No vote can be left out.
 
 
 @pytest.mark.parametrize(

@@ -230,6 +230,17 @@ def a_dispatch(cluster):
     ExpertTrip(cluster).receive()
 
 
+RACE_FINDERS = (  # A program, the size of a node, and options.
+    (more_rows_than_the_stages_hold, 1, {}),
+    *((program, 1, {}) for program in PROGRAMS[1:3]),
+    (ExpertTrip, 1, {"cap": 40}),
+    (a_dispatch, 2, {"cap": 40, "hidden": 128, "bundling": ALL, "is_tight": True}),
+    (PROGRAMS[1], 2, {}),
+    (PROGRAMS[1], 2, {"bundling": (0, 2)}),
+    (sums_again_and_again, 2, SUMMING | {"cap": 12}),
+)
+
+
 @pytest.mark.parametrize(
     "edit",
     [edit for edit in SOURCES.edits if edit.name.startswith(NETWORK_FILES)],
@@ -240,15 +251,8 @@ def test_weakening_any_ordering_or_credit_makes_a_race(kernels, edit):
         program(cluster := nodes(kernels, 2, size, edit=edit, timeout=100_000, **{"sms": 3} | options))
         return kernels.run(cluster.seed)
 
-    runs = [(more_rows_than_the_stages_hold, 1, {}), *((program, 1, {}) for program in PROGRAMS[1:3])]
-    runs += [
-        (ExpertTrip, 1, {"cap": 40}),
-        (a_dispatch, 2, {"cap": 40, "hidden": 128, "bundling": ALL, "is_tight": True}),
-        (PROGRAMS[1], 2, {"bundling": (0, 2)}),
-        (sums_again_and_again, 2, SUMMING | {"sms": 4}),
-    ]
     for seed in range(5):
-        for program, size, options in runs:
+        for program, size, options in RACE_FINDERS:
             if race_in(program, size, {"seed": seed, **options}, edit.number):
                 assert not race_in(program, size, {"seed": seed, **options}, 0)
                 return

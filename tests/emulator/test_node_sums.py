@@ -96,7 +96,7 @@ def test_neighbours_that_answer_other_dispatches_sum_nothing(kernels):
     assert first.sums[:3].isnan().all() and second.sums[3].isnan().all()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_rank_that_stops_in_a_combine_leaves_right_sums_or_nan(kernels, seed):
     cluster = summing_nodes(kernels, seed=seed, **SHORT_TIMEOUT)
     trips = [TokenTrip(cluster).receive(), ExpertTrip(cluster, is_weighted=True).receive()]
