@@ -18,7 +18,7 @@ NIC_BYTES_PER_US, NVLINK_BYTES_PER_US = 45_000, 160_000
 NETWORK_LATENCY_US, NVLINK_LATENCY_US, EXTRA_KERNEL_US = 5, 2, 2
 # Send and receive at 8 ranks, from docs/performance.md.
 KERNELS_US = {"dispatch": 14.1, "combine": 21.3}
-EXTRA_KERNELS = {"dispatch": 3, "combine": 2}
+EXTRA_KERNELS = 2  # A put and a wait.
 NVLINK_SPEEDUP = 5  # As in bundle_choice.h.
 # Published by DeepEP, for H800 with a 400 Gb/s NIC each.
 DEEP_EP_US = {8: (77, 114), 16: (118, 195), 32: (155, 273), 64: (173, 314), 256: (194, 360)}
@@ -58,14 +58,14 @@ def row(ranks: int) -> list[str]:
         if remote:
             stages = Stages.of(layout, [rank - rank % RANKS_PER_NODE for rank in range(ranks)], 0)
             sent, puts = remote * size, 2 * remote
-            extra: float = NETWORK_LATENCY_US + EXTRA_KERNELS[kind] * EXTRA_KERNEL_US
+            extra: float = NETWORK_LATENCY_US + EXTRA_KERNELS * EXTRA_KERNEL_US
             bundles = stages.remote_nodes * bytes_to_one_node(shape, size)
             if kind == "dispatch" and sent * (1 - 1 / NVLINK_SPEEDUP) - bundles >= stages.least_saved_bytes:
                 extra += stages.remote_nodes * (on_node - NVLINK_LATENCY_US) + NVLINK_LATENCY_US
                 sent, puts = bundles, stages.remote_nodes
             latency = max(latency, extra + sent / NIC_BYTES_PER_US)
         megabytes.append(f"{sent / 1e6:.1f}")
-        messages.append(f"{puts + remote}")  # With a credit for each peer.
+        messages.append(f"{puts + remote // RANKS_PER_NODE}")  # With a credit for each node.
         latencies.append(f"{KERNELS_US[kind] + latency:.0f}")
     memory = [f"{replace(layout, shrink=True).nbytes / 2**20:,.0f}"]
     published = [str(us) for us in DEEP_EP_US.get(ranks, ())]
