@@ -30,8 +30,7 @@ class MessagePart {
         epoch_(epoch),
         parts_(parts) {}
 
-  // The first part has the message header, and at least the first `front` lines. False if this one has
-  // nothing.
+  // The first part has the message header, and at least the first `front` lines. False if this one is empty.
   __device__ __forceinline__ bool take_share(Lines size, Lines front = 0) {
     const Lines share = max(Lines(ceil_div(size, parts_)), max(network_.least_part(kKind), front));
     size_ = size, filled_parts_ = ceil_div(size, share), first_ = part * share,

@@ -57,8 +57,7 @@ struct MessageSizes {
         whole(routing + rows * shape.row_size) {}
 };
 
-// A thread takes a token. It also fills the handle's `sent` for this peer's choices, which the send leaves
-// out.
+// A thread takes a token. It also fills the handle's `sent` for this peer's choices, which the send skips.
 class MessageRouting {
  public:
   __device__ __forceinline__ MessageRouting(const PutDispatch& params, int peer, uint32_t first_return_row,

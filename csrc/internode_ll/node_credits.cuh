@@ -19,8 +19,7 @@ class NodeCredits {
            Link(window_).has_reached(&mailbox.node_credits[kind][slot_of(epoch)], epoch - kSlots);
   }
 
-  // A kernel's first block calls it. It sends what the credits have grown by, so that the order of landing is
-  // free.
+  // A kernel's first block calls it. It sends what the credits have grown by, so signals may swap.
   __device__ __forceinline__ void relay() const {
     if (warp_index() != warps_per_block() - 1) return;
     EpochPerSlot* const relayed = window_.state().relayed;

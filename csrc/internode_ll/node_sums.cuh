@@ -50,8 +50,7 @@ __device__ __forceinline__ void keep_terms(const WaitKernel& wait, Epoch epoch) 
   }
 }
 
-// A whole warp calls it, with every neighbour's credit. A rank that declines offers a header that no shape
-// has.
+// A whole warp calls it, with every neighbour's credit. To decline, it offers a header that no shape has.
 __device__ __forceinline__ void post_offer(const WaitKernel& wait, Epoch epoch, Header offer) {
   const Forwarding& forwarding = wait.network.forwarding;
   const PeerLink link = peer_link(wait.window);
@@ -62,8 +61,7 @@ __device__ __forceinline__ void post_offer(const WaitKernel& wait, Epoch epoch, 
       link.signal(peer, &forwarding.mailboxes[link.rank].offers[slot_of(epoch)], header_words(epoch, offer));
 }
 
-// One block judges the offers. All ranks of the node come to the same verdict, unless they have waited in
-// vain.
+// One block judges the offers. All ranks of the node come to the same verdict, unless one times out.
 template <typename Link>
 __device__ __forceinline__ SumVerdict judge_offers(const WaitKernel& wait, Epoch epoch) {
   const Window& window = wait.window;

@@ -219,8 +219,7 @@ class Plan {
     const auto wait = [&] {
       return endpoint_.wait_of(Phase::kCombineSend, handle, send.epoch, expected, sums);
     };
-    // Remote peers come first, since the network is the slower link, unless a GEMM is still writing their
-    // rows.
+    // The network is the slower link, so it starts first, unless a GEMM is still writing the rows.
     if (endpoint_.network.remote_peers && !signals) {
       network_.put_combine(endpoint_, launcher, wait(), send.x, true, has_hook);
     } else if (endpoint_.has_peer_waiter()) {

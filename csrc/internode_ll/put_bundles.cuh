@@ -1,5 +1,4 @@
-// Routes and packs a bundle for each remote node, before the send. The block that finishes one puts it, as
-// one message.
+// Routes and packs a bundle for each remote node, before the send. The block that finishes one puts it whole.
 #pragma once
 
 #include "internode_ll/message_part.cuh"
@@ -55,8 +54,7 @@ class BundlePart {
     return choices_on(params_, token, first_peer_, node_size_);
   }
 
-  // A rank has at most an entry for each of its choices, and its routing may end in a line that is only
-  // begun.
+  // A rank has at most an entry for each of its choices, and its routing may end in a partial line.
   __device__ __forceinline__ Lines routing_offset(int on_node, uint32_t earlier_on_node) const {
     const Shape& shape = params_.shape;
     return bundle_.routings_offset(head_) + on_node * (shape.entries_offset + 1) +

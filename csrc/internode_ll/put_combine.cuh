@@ -53,8 +53,7 @@ class CombinePutter {
     Part message(wait_, epoch_, index, item % parts, parts);
     const bool wants_sum = (offers || follows_verdict) && wants_a_sum(message.peer);
     if (follows_verdict && !wants_sum) return;
-    // After a silence, a neighbour may have summed after all. Rows that nobody awaits could land on later
-    // ones.
+    // A neighbour may have summed despite a silence, and rows that nobody awaits could land on later ones.
     const Returning what = sums                            ? Returning::kNodeSums
                            : verdict == kSomeAreSilent     ? Returning::kNone
                            : wants_sum && !follows_verdict ? Returning::kOwnToRoom
