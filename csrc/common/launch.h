@@ -108,16 +108,9 @@ struct Launcher {
     CUlaunchAttribute overlap{};
     overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     overlap.value.programmaticStreamSerializationAllowed = 1;
-    const CUlaunchConfig config{unsigned(grid.blocks),
-                                unsigned(grid.roles),
-                                1,
-                                unsigned(grid.warps * kWarpSize),
-                                1,
-                                1,
-                                unsigned(grid.shared_bytes),
-                                stream,
-                                &overlap,
-                                dependent_launch ? 1u : 0u};
+    const CUlaunchConfig config{
+        unsigned(grid.blocks),       1,      1,        unsigned(grid.warps * kWarpSize), 1, 1,
+        unsigned(grid.shared_bytes), stream, &overlap, dependent_launch ? 1u : 0u};
     void* arguments[] = {const_cast<Params*>(&params)};
     // The runtime's codes are the driver's.
     check_cuda(static_cast<cudaError_t>(launch_kernel(&config, kernel, arguments, nullptr)));

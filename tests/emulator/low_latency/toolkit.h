@@ -75,7 +75,7 @@ struct CUlaunchConfig {
 // They suit any block that has a thread for each rank, and a narrow one takes far less time here.
 inline unsigned most_network_threads;
 inline int cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void**) {
-  streams::enqueue(reinterpret_cast<intptr_t>(config->stream), config->grid[0], config->grid[1],
+  streams::enqueue(reinterpret_cast<intptr_t>(config->stream), config->grid[0], 1,
                    std::min(config->block[0], most_network_threads), config->shared_bytes,
                    kernel->bind(arguments[0]));
   return cudaSuccess;
