@@ -73,7 +73,7 @@ class PeerWaiter {
     __shared__ bool arrived[kMaxRanks];
     awaited_ = awaited, epoch_ = epoch;
     const bool exists = peer_ < window_.ranks, live = exists && !is_masked(window_, kind_, peer_);
-    // A masked neighbour holds up the node's credits for good.
+    // A masked neighbour holds up the node's credits for good. The barrier also publishes a drop.
     if (awaited == Awaited::kCredits &&
         (__syncthreads_or(exists && !remote_ && !live) || !forwarder_.exists()))
       if (live && remote_) return_own_credits();

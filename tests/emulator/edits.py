@@ -31,6 +31,7 @@ WITHIN_A_GPU = {
     r"__syncwarp\(\)": {"deleted": NOTHING},
 }
 OVER_A_NETWORK = {
+    r"__syncthreads_or\(waiting\)": {"only a vote": "gpu::any_in_block(waiting, false)"},
     rf"wait_until_opened<k\w+>{ADDRESS}": {"not awaited": "__syncthreads()"},
     r"RoutingWarps::sync\(\)": {"deleted": NOTHING},
     r"__threadfence\(\)": {"deleted": NOTHING},

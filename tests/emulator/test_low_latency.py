@@ -165,8 +165,10 @@ def test_weakening_any_ordering_makes_a_race(kernels, edit):
 
 def test_every_ordering_in_the_protocol_is_edited():
     """One that is spelled in a new way needs a pattern in edits.py."""
-    orderings = r"[.:]\w*(?:acquire|release|fence)\w*|__threadfence\w*|__sync\w+|\basm\b"
-    assert set(SOURCES.find_in_the_rest(orderings)) == {"__syncthreads_or"}  # No vote can be left out.
+    orderings = r"[.:]\w*(?:acquire|release|fence)\w*|__threadfence\w*|__sync\w+\(\w*|\basm\b"
+    # The one on `exists` also orders a word of LocalState, which the emulator does not check for races.
+    votes = ["warp_index", "wants", "overflows", "threadIdx", "declines", "is_silent", "exists", "may"]
+    assert SOURCES.find_in_the_rest(orderings) == [f"__syncthreads_or({vote}" for vote in votes]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from .local_ranks import make_local_buffers
 from .nodes import hostile_nodes
 from .trips import FORMATS, as_bits, run_expert
 
-BANK_ROWS, DRAWS, CAP = 1031, 100_003, 12
+BANK_ROWS, DRAWS, CAP = 4099, 100_003, 12
 # hidden, experts, top-k and format
 SHAPES = [(7168, 8, 2, "fp8"), (2880, 19, 4, "bf16"), (1032, 16, 8, "round_scale"), (136, 37, 3, "fp8")]
 MAX_DELAY_CYCLES = 60_000
