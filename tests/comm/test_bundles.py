@@ -23,14 +23,18 @@ def bundling_buffer(rank, **options):
         return rank.buffer(CASE, **options)
 
 
+def trips_of_every_layout_and_format(buffer):
+    for seed, (name, kind) in enumerate(zip(FORMATS, KINDS, strict=True)):
+        case = replace(CASE, format=name, seed=seed, tokens=(40, 0, 1) if seed % 2 else None)
+        yield from (Trip(buffer, case), WeightedTrip(buffer, case), TokenTrip(buffer, case, kind))
+
+
 @on_two_nodes
 @pytest.mark.parametrize("max_sms", [2, None])
 def test_every_layout_and_format(rank, max_sms):
     buffer = bundling_buffer(rank, max_sms=max_sms)
-    for seed, (name, kind) in enumerate(zip(FORMATS, KINDS, strict=True)):
-        case = replace(CASE, format=name, seed=seed, tokens=(40, 0, 1) if seed % 2 else None)
-        for trip in (Trip(buffer, case), WeightedTrip(buffer, case), TokenTrip(buffer, case, kind)):
-            trip.run()
+    for trip in trips_of_every_layout_and_format(buffer):
+        trip.run()
 
 
 @on_two_nodes

@@ -12,10 +12,10 @@ from ..elastic.reference import Reference
 from ..harness import reference
 from ..harness.bundles import bundles_from
 from ..harness.ranks import on_ranks
-from ..harness.token_trips import KINDS, TokenTrip
-from ..harness.trips import FORMATS, Trip, WeightedTrip
+from ..harness.token_trips import TokenTrip
+from ..harness.trips import WeightedTrip
 from ..low_latency.test_graphs import capture
-from .test_bundles import CASE, bundling_buffer, on_two_nodes
+from .test_bundles import CASE, bundling_buffer, on_two_nodes, trips_of_every_layout_and_format
 from .test_network import MESSAGE_HEADER_BYTES, bytes_put
 
 
@@ -33,12 +33,9 @@ def summed(trip, rank):
 @on_two_nodes
 @pytest.mark.parametrize("max_sms", [2, None])
 def test_every_layout_and_format(rank, max_sms):
-    buffer = summing_buffer(rank, max_sms=max_sms)
-    for seed, (name, kind) in enumerate(zip(FORMATS, KINDS, strict=True)):
-        case = replace(CASE, format=name, seed=seed, tokens=(40, 0, 1) if seed % 2 else None)
-        Trip(buffer, case).run()
-        for trip in (WeightedTrip(buffer, case), TokenTrip(buffer, case, kind)):
-            summed(trip, rank).run()
+    """The plain layout returns a row for each expert, so its reference sums nothing."""
+    for trip in trips_of_every_layout_and_format(summing_buffer(rank, max_sms=max_sms)):
+        summed(trip, rank).run()
 
 
 @on_two_nodes
